@@ -1,0 +1,46 @@
+# make reproduce [PROFILE=paper] [FRESH=1] [STORED_ONLY=1] [ARGS="fairness seeds=3"]
+PROFILE ?= quick
+PYTHON ?= python3
+
+# The conda environment of environment.yml needs no .venv.
+ifeq ($(CONDA_DEFAULT_ENV),safl)
+BIN := $(CONDA_PREFIX)/bin
+INSTALLED :=
+else
+BIN := .venv/bin
+INSTALLED := .venv/installed
+endif
+
+.PHONY: reproduce test lab install notebooks constraints
+
+reproduce: $(INSTALLED)
+	@$(BIN)/safl reproduce --profile $(PROFILE) $(if $(filter-out 0,$(FRESH)),--fresh) \
+		$(if $(filter-out 0,$(STORED_ONLY)),--stored-only) $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --nbval --nbval-current-env tests notebooks
+
+lab: $(INSTALLED)
+	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None \
+		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks/tour.ipynb
+
+install: $(INSTALLED)
+
+.venv/installed: pyproject.toml requirements.txt constraints.txt
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv; with PyTorch that is about 6 GB."
+	.venv/bin/pip install --quiet --no-compile --requirement requirements.txt
+	@touch $@
+
+# Refreshes the committed outputs, which nbval compares with.
+notebooks: $(INSTALLED)
+	$(BIN)/safl reproduce
+	cp figures/quick/notebooks/*.ipynb notebooks/
+
+# Pins what is installed. torch pins its own GPU libraries, which differ by platform.
+constraints:
+	{ echo "# Written by: make constraints"; \
+	  $(BIN)/pip freeze --exclude-editable | grep -viE '^(nvidia|cuda|triton)'; } > constraints.txt

@@ -1,0 +1,1 @@
+"""Metrics and figures. They read only the two tables and the settings."""

@@ -1,0 +1,234 @@
+"""Every metric, defined once. docs/results.md lists them."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from safl.runs.record import Run
+
+# What tells the papers' runs apart. Any other setting that differs in a sweep is added.
+SETTINGS = [
+    *("dataset_name", "data_distribution", "num_clients", "number_slow"),
+    *("name", "semiasync_deg", "proximal_mu", "run_id"),
+]
+
+
+class Runs(list[Run]):
+    """A list of runs, which joins their tables with the settings that tell them apart."""
+
+    @property
+    def rounds(self) -> pd.DataFrame:
+        return self.join(lambda run: run.rounds)
+
+    @property
+    def updates(self) -> pd.DataFrame:
+        return self.join(lambda run: run.updates)
+
+    @property
+    def clients(self) -> pd.DataFrame:
+        return self.join(by_client)
+
+    def summary(
+        self, targets: Iterable[float] = (0.5, 0.58), moments: Iterable[float] = (15, 25)
+    ) -> pd.DataFrame:
+        """A row for each run, with its time to each target accuracy and accuracy at each moment."""
+        targets, moments = list(targets), list(moments)
+        return self.join(lambda run: pd.DataFrame([summarize(run, targets, moments)]))
+
+    @property
+    def caption(self) -> str:
+        """Which data, which clock and how many seeds."""
+        data = " and ".join(dict.fromkeys(run.data_title for run in self))
+        clocks = " and ".join(dict.fromkeys(run.provenance["clock"] for run in self))
+        sizes = ", ".join(dict.fromkeys(str(run.experiment.num_clients) for run in self))
+        seeds = len({run.experiment.run_id for run in self})
+        return f"{data}; {sizes} clients; {clocks} clock; {seeds} seed{'s' * (seeds > 1)}"
+
+    def where(self, **settings: Any) -> "Runs":
+        """The runs whose settings have these values."""
+        return Runs(
+            run
+            for run in self
+            if all(getattr(run.experiment, name) == value for name, value in settings.items())
+        )
+
+    def join(self, table_of: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+        settings = pd.DataFrame([_settings(run) for run in self])
+        varying = [name for name in settings if settings[name].astype(str).nunique() > 1]
+        labels = settings[list(dict.fromkeys([*SETTINGS, "strategy", *varying]))]
+        tables = [table_of(run) for run in self]
+        labels = labels.loc[labels.index.repeat([len(table) for table in tables])]
+        return labels.reset_index(drop=True).join(pd.concat(tables, ignore_index=True))
+
+
+def over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
+    """A row for each setting: `seeds`, and each metric's mean, `_sd` and count of values, `_n`.
+
+    A time to target is the mean of the runs that reached it, so show its `_n` beside it.
+    """
+    first_metric = list(summary).index("total_seconds")
+    settings = [name for name in summary.columns[:first_metric] if name != "run_id"]
+    groups = summary.drop(columns="run_id").groupby(settings, sort=False, dropna=False)
+    parts = [groups.mean(), groups.std().add_suffix("_sd"), groups.count().add_suffix("_n")]
+    return pd.concat([groups.size().rename("seeds"), *parts], axis=1).copy().reset_index()
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    experiment = run.experiment
+    settings = {key.replace("-", "_"): value for key, value in experiment.settings().items()}
+    decay = settings["staleness_decay"]
+    return settings | {
+        "semiasync_deg": experiment.degree,
+        "staleness_decay": decay if isinstance(decay, str) else tuple(decay),
+        "strategy": "FedAvg" if experiment.name == "FedAvg" else f"M = {experiment.degree}",
+    }
+
+
+def jain_index(values: Iterable[float]) -> float:
+    """1 when all values are equal, and 1/n when one holds everything."""
+    amounts = np.array(list(values), dtype=float)
+    return (
+        float(amounts.sum() ** 2 / (len(amounts) * (amounts**2).sum()))
+        if amounts.any()
+        else math.nan
+    )
+
+
+def time_to_accuracy(rounds: pd.DataFrame, target: float) -> float:
+    """Seconds from the end of round 1 until accuracy first reaches `target`; NaN if never."""
+    return (rounds["time"] - rounds["time"].min())[rounds["accuracy"] >= target - 1e-9].min()
+
+
+def accuracy_at(rounds: pd.DataFrame, seconds: float) -> float:
+    """The accuracy of the model in force so long after the end of round 1."""
+    return _last(rounds["accuracy"][rounds["time"] - rounds["time"].min() <= seconds])
+
+
+def by_client(run: Run) -> pd.DataFrame:
+    """Each client's aggregated updates, its time at work, and the share of the run spent idle.
+
+    A client idles from finishing a task until it is sent the next.
+    """
+    updates, length = run.updates, run.rounds["time"].max()
+    finished_at = (updates["sent_at"] + updates["duration"]).fillna(updates["arrived_at"])
+    tasks = updates.assign(
+        used=updates["outcome"] == "aggregated",
+        idle=(updates.groupby("client")["sent_at"].shift(-1) - finished_at).clip(lower=0),
+    ).groupby("client")
+    clients = pd.RangeIndex(run.experiment.num_clients, name="client")
+    table = pd.DataFrame(
+        {
+            "participation": tasks["used"].sum().reindex(clients, fill_value=0),
+            "shard_examples": tasks["examples"].max(),
+            "training_seconds": tasks["duration"].sum().reindex(clients, fill_value=0),
+            "idle_share": tasks["idle"].sum() / length,
+            "mean_staleness": tasks["staleness"].mean(),
+        },
+        index=clients,
+    )
+    return table.assign(slow=clients < run.experiment.number_slow).reset_index()
+
+
+def staleness_by_round(run: Run) -> pd.DataFrame:
+    """The summed staleness of each round's aggregated updates, and how many slow clients sent."""
+    used = run.updates.query("outcome == 'aggregated'")
+    used = used.assign(slow_updates=used["client"] < run.experiment.number_slow)
+    sums = used.groupby(used["aggregated_round"].astype(int))[["staleness", "slow_updates"]].sum()
+    return sums.reindex(pd.Index(run.rounds["round"]), fill_value=0).reset_index()
+
+
+def summarize(run: Run, targets: list[float], moments: list[float]) -> dict[str, float]:
+    learning = _learning(run, targets, moments)
+    return {**_pace(run), **learning, **_staleness(run), **_fairness(run), **_scheduler(run)}
+
+
+def _pace(run: Run) -> dict[str, float]:
+    # The first round includes start-up, and the last waits for everybody.
+    lengths, updates = run.rounds["time"].diff().iloc[1:-1], run.rounds["updates"].iloc[1:-1]
+    return {
+        "total_seconds": run.rounds["time"].max(),
+        "round_seconds": lengths.mean(),
+        "updates_per_round": updates.mean(),
+        "fewest_updates": updates.min(),
+        "most_updates": updates.max(),
+    }
+
+
+def _staleness(run: Run) -> dict[str, float]:
+    rounds = staleness_by_round(run)
+    staleness, with_slow = rounds["staleness"], rounds["slow_updates"] > 0
+    gaps = rounds["round"][with_slow].diff()
+    return {
+        "total_staleness": staleness.sum(),
+        "peak_round_staleness": staleness.max(),
+        "stale_round_share": (staleness > 0).mean(),
+        "oldest_update": run.updates.query("outcome == 'aggregated'")["staleness"].max(),
+        "staleness_with_slow": staleness[with_slow].mean(),
+        "staleness_without_slow": staleness[~with_slow].mean(),
+        "slow_gap_rounds": gaps.mean(),
+        "slow_gap_sd": gaps.std(),
+    }
+
+
+def _learning(run: Run, targets: list[float], moments: list[float]) -> dict[str, float]:
+    rounds, total = run.rounds, run.rounds["time"].max()
+    first_loss, final_loss = _last(rounds["loss"].head(1)), _last(rounds["loss"])
+    return {
+        "first_loss": first_loss,
+        "final_loss": final_loss,
+        "loss_drop_per_second": (first_loss - final_loss) / total if total else math.nan,
+        "final_loss_per_second": final_loss / total if total else math.nan,
+        "final_accuracy": _last(rounds["accuracy"]),
+        "best_accuracy": rounds["accuracy"].max(),
+        "accuracy_roughness": rounds["accuracy"].diff().diff().abs().mean(),
+        **{time_column(target): time_to_accuracy(rounds, target) for target in targets},
+        **{f"accuracy_at_{moment:g}s": accuracy_at(rounds, moment) for moment in moments},
+    }
+
+
+def time_column(target: float) -> str:
+    return f"seconds_to_{100 * target:g}pct"
+
+
+def _fairness(run: Run) -> dict[str, float]:
+    clients = by_client(run)
+    slow, fast = clients[clients["slow"]], clients[~clients["slow"]]
+    used = clients["participation"].sum()
+    return {
+        "jain_index": jain_index(clients["participation"]),
+        "jain_index_fast": jain_index(fast["participation"]),
+        "jain_index_slow": jain_index(slow["participation"]),
+        "participation_fast": fast["participation"].mean(),
+        "participation_slow": slow["participation"].mean(),
+        "slow_update_share": slow["participation"].sum() / used if used else math.nan,
+        "idle_share": clients["idle_share"].mean(),
+        "idle_share_fast": fast["idle_share"].mean(),
+        "idle_share_slow": slow["idle_share"].mean(),
+        "size_participation_correlation": _rank_correlation(
+            fast[["shard_examples", "participation"]]
+        ),
+    }
+
+
+def _rank_correlation(pair: pd.DataFrame) -> float:
+    return pair.corr(method="spearman").iloc[0, 1]
+
+
+def _scheduler(run: Run) -> dict[str, float]:
+    """Shares of W, the time spent sending and awaiting training replies. Wall clock only."""
+    if run.rounds["polls"].isna().all():
+        return {}
+    sums = run.rounds[["wait_seconds", "polls", "pull_seconds", "cpu_seconds"]].sum()
+    return {
+        "polling_calls": sums["polls"],
+        "overhead_pct": 100 * sums["pull_seconds"] / sums["wait_seconds"],
+        "server_cpu_pct": 100 * sums["cpu_seconds"] / sums["wait_seconds"],
+        "replies_per_second": run.updates["arrived_at"].count() / sums["wait_seconds"],
+    }
+
+
+def _last(values: pd.Series) -> float:
+    return values.iloc[-1] if len(values) else math.nan

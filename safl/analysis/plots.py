@@ -1,0 +1,173 @@
+"""The figures. Each takes runs, and returns the drawing with the numbers behind it.
+
+Lines and cells are means over seeds, and bands span the lowest to the highest seed.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.patches import Patch
+
+from safl.analysis.metrics import Runs, staleness_by_round
+from safl.analysis.style import (
+    COLOURS,
+    LABELS,
+    SPLITS,
+    Plot,
+    label_rows,
+    ordered_colours,
+    panels,
+    paper_style,
+    shared_legend,
+)
+from safl.learning.splits import shards
+
+_SETTING = ["data_distribution", "number_slow", "proximal_mu", "strategy"]
+
+
+@paper_style()
+def timeline(runs: Runs) -> Plot:
+    """Who trains when, with a panel for each run."""
+    figure, axes = panels(len(runs), columns=1, size=(6.2, 1.9), sharex=True)
+    kinds = {"on time": COLOURS[0], "used in a later round": COLOURS[1]}
+    for panel, run in zip(axes, runs, strict=True):
+        tasks, experiment = run.updates, run.experiment
+        colours = [list(kinds.values())[late] for late in (tasks["staleness"] > 0).astype(int)]
+        panel.barh(tasks["client"], tasks["duration"], 0.7, tasks["sent_at"], color=colours)
+        panel.vlines(run.rounds["time"], -0.6, experiment.num_clients - 0.4, "black", lw=0.8)
+        name = experiment.name + (
+            "" if experiment.name == "FedAvg" else f", M = {experiment.degree}"
+        )
+        title = f"{name}: {len(run.rounds)} rounds in {run.rounds['time'].max():.1f} s"
+        panel.set(title=title, ylabel="Client", yticks=range(experiment.num_clients))
+        panel.invert_yaxis()
+    axes[-1].set_xlabel("Time (s)")
+    handles = [Patch(color=colour, label=f"Task, {kind}") for kind, colour in kinds.items()]
+    line = axes[0].plot([], [], "k|", markersize=9, label="Aggregation")
+    figure.legend(handles=[*handles, *line], loc="outside upper center", ncols=3, frameon=False)
+    return Plot(figure, runs.updates[["strategy", "client", "sent_at", "duration", "staleness"]])
+
+
+@paper_style()
+def curves(runs: Runs, metric: str, by_mu: bool = False) -> Plot:
+    """`metric` against time: a panel for each split and slow count, and a line for each M.
+
+    With `by_mu`, a panel for each M and a line for each μ.
+    """
+    rounds = runs.rounds
+    line = rounds["proximal_mu"].map("μ = {:g}".format) if by_mu else rounds["strategy"]
+    title = _panel_titles(rounds) + (", " + rounds["strategy"] if by_mu else "")
+    colours = ordered_colours(line)
+    figure, axes = panels(title.nunique(), sharey=True)
+    for panel, (name, shown) in zip(axes, rounds.groupby(title, sort=False), strict=True):
+        for label, points in shown.groupby(line, sort=False):
+            seeds = points.groupby("round")
+            time, values = seeds["time"].mean(), seeds[metric]
+            dashes = (3, 2) if label == "FedAvg" else ()
+            panel.plot(time, values.mean(), color=colours[label], dashes=dashes, label=label)
+            panel.fill_between(
+                time, values.min(), values.max(), color=colours[label], alpha=0.15, lw=0
+            )
+        panel.set(title=name, xlabel="Time (s)", xlim=(0, None))
+    label_rows(axes, LABELS[metric])
+    shared_legend(figure, axes)
+    return Plot(figure, rounds[[*_SETTING, "run_id", "round", "time", metric]])
+
+
+@paper_style()
+def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
+    """A panel for each metric against M, with a line for each split and slow count."""
+    summary = runs.summary()
+    summary = summary.assign(
+        line=_panel_titles(summary), M=summary["strategy"].str.removeprefix("M = ")
+    )
+    colours = ordered_colours(summary["line"])
+    figure, axes = panels(len(metrics))
+    for panel, metric in zip(axes, metrics, strict=True):
+        sns.lineplot(
+            summary,
+            x="M",
+            y=metric,
+            hue="line",
+            style="line",
+            palette={name: tuple(colours[name]) for name in summary["line"]},
+            markers=True,
+            dashes=False,
+            errorbar=("pi", 100),
+            ax=panel,
+        )
+        panel.set(xlabel="M (replies that end a round)", ylabel=LABELS[metric])
+        panel.set_ylim(bottom=min(0, panel.get_ylim()[0]))
+        panel.tick_params(axis="x", labelsize=7.5)
+    shared_legend(figure, axes)
+    return Plot(figure, summary[[*_SETTING, "run_id", *metrics]])
+
+
+def participation(runs: Runs) -> Plot:
+    """Aggregated updates by client and M. Slow clients are the first ones."""
+    return _heatmaps(runs.clients, "client", "participation", "Aggregated updates")
+
+
+def staleness(runs: Runs) -> Plot:
+    """Each round's summed staleness, by M."""
+    return _heatmaps(
+        runs.join(staleness_by_round), "round", "staleness", "Summed staleness (rounds)"
+    )
+
+
+@paper_style()
+def labels_by_client(runs: Runs) -> Plot:
+    """How the first run's Dirichlet split deals out the classes."""
+    experiment = runs[0].experiment
+    labels, classes = experiment.dataset.sorted_labels(), len(experiment.dataset.rows_per_class)
+    counts = pd.DataFrame(
+        np.bincount(labels[np.concatenate(shard)], minlength=classes)
+        for shard in shards(experiment)
+    ).rename_axis(index="Client", columns="Class")
+    figure, (panel,) = panels(1, size=(5, 2.4))
+    sns.heatmap(counts.T, cmap="viridis", cbar_kws={"label": "Examples"}, ax=panel)
+    panel.set_title(f"Dirichlet split, α = {experiment.dirichlet_alpha:g}")
+    panel.tick_params(axis="y", rotation=0)
+    return Plot(figure, counts.add_prefix("class_").reset_index())
+
+
+@paper_style()
+def size_against_participation(runs: Runs) -> Plot:
+    """Each fast client's shard size against its aggregated updates, with every seed shown."""
+    fast = runs.clients.query("not slow")
+    title, colours = _panel_titles(fast), ordered_colours(fast["strategy"])
+    figure, axes = panels(title.nunique(), sharey=True)
+    for panel, (name, shown) in zip(axes, fast.groupby(title, sort=False), strict=True):
+        for label, points in shown.groupby("strategy", sort=False):
+            x, y = points["shard_examples"], points["participation"]
+            panel.scatter(x, y, s=9, color=colours[label], label=label)
+        panel.set(
+            title=name,
+            xlabel="Shard size (training examples)",
+            ylim=(0, fast["participation"].max() * 1.05),
+        )
+    label_rows(axes, "Aggregated updates")
+    shared_legend(figure, axes)
+    return Plot(figure, fast[[*_SETTING, "run_id", "client", "shard_examples", "participation"]])
+
+
+@paper_style()
+def _heatmaps(table: pd.DataFrame, across: str, value: str, unit: str) -> Plot:
+    means = table.groupby([*_SETTING, across], sort=False, as_index=False)[value].mean()
+    title = _panel_titles(means)
+    figure, axes = panels(title.nunique(), size=(3.3, 2.0))
+    for panel, (name, shown) in zip(axes, means.groupby(title, sort=False), strict=True):
+        cells = shown.pivot_table(value, "strategy", across, sort=False)
+        ticks = -(-cells.shape[1] // 10)
+        scale = {"vmin": 0, "vmax": means[value].max(), "cmap": "viridis", "rasterized": True}
+        sns.heatmap(cells, cbar=False, xticklabels=ticks, yticklabels=True, ax=panel, **scale)
+        panel.set(title=name, xlabel=across.capitalize(), ylabel="")
+        panel.tick_params(rotation=0)
+    figure.colorbar(axes[0].collections[0], ax=axes, label=unit)
+    return Plot(figure, means)
+
+
+def _panel_titles(table: pd.DataFrame) -> pd.Series:
+    return table["data_distribution"].map(SPLITS) + table["number_slow"].map(", {} slow".format)

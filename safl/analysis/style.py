@@ -1,0 +1,80 @@
+"""One look for every figure: colour-blind safe, sized for a page, with units on the axes."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+LABELS = {
+    "accuracy": "Accuracy (fraction correct)",
+    "loss": "Loss (cross-entropy, nats)",
+    "round_seconds": "Round length (s)",
+    "slow_update_share": "Slow clients' share of updates",
+    "jain_index": "Jain's index of participation",
+    "idle_share_fast": "Fast clients' idle share of the run",
+    "idle_share_slow": "Slow clients' idle share of the run",
+    "total_staleness": "Total staleness (rounds)",
+    "oldest_update": "Oldest update (rounds)",
+    "peak_round_staleness": "Peak staleness of a round (rounds)",
+    "polling_calls": "Polling calls (per run)",
+    "overhead_pct": "Time in pulls (% of waiting)",
+    "server_cpu_pct": "Server CPU (% of waiting)",
+    "replies_per_second": "Replies per second of waiting",
+}
+SPLITS = {"iid": "IID", "dirichlet": "Dirichlet"}
+COLOURS = sns.color_palette("colorblind")
+
+
+class Plot(NamedTuple):
+    figure: Figure
+    numbers: pd.DataFrame  # what the figure shows
+
+
+@contextmanager
+def paper_style() -> Iterator[None]:
+    ours: Any = {"axes.spines.top": False, "axes.spines.right": False, "pdf.fonttype": 42}
+    with sns.axes_style("ticks"), sns.plotting_context("paper"), mpl.rc_context(ours):
+        yield
+
+
+def panels(
+    count: int, columns: int = 3, size: tuple[float, float] = (2.9, 2.4), **sharing: Any
+) -> tuple[Figure, list[Axes]]:
+    columns = min(columns, 2 if count == 4 else count)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(size[0] * columns + 1.1, size[1] * rows), layout="constrained")
+    FigureCanvasAgg(figure)
+    axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    return figure, axes[:count]
+
+
+def label_rows(axes: list[Axes], label: str) -> None:
+    for panel in axes:
+        if (place := panel.get_subplotspec()) and place.is_first_col():
+            panel.set_ylabel(label)
+
+
+def ordered_colours(names: Iterable[str]) -> dict[str, Any]:
+    """Dark to light in the order given, as M and the slow count are ordered. FedAvg is black."""
+    ordered = [name for name in dict.fromkeys(names) if name != "FedAvg"]
+    steps = [0.12 + 0.76 * index / max(len(ordered) - 1, 1) for index in range(len(ordered))]
+    return dict(zip(ordered, mpl.colormaps["viridis"](steps), strict=True)) | {"FedAvg": "black"}
+
+
+def shared_legend(figure: Figure, axes: list[Axes]) -> None:
+    entries: dict[str, Any] = {}
+    for panel in axes:
+        handles, labels = panel.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+        if own_legend := panel.get_legend():
+            own_legend.remove()
+    figure.legend(entries.values(), entries, loc="outside right center", frameon=False)

@@ -1,0 +1,99 @@
+"""The `safl` command."""
+
+import argparse
+import math
+import sys
+import time
+from pathlib import Path
+
+from safl.errors import SaflError
+
+
+def main(arguments: list[str] | None = None) -> int:
+    # argparse leaves over the words that follow an option, as in `--out DIR key=value`.
+    parsed, more_words = _parser().parse_known_args(arguments)
+    try:
+        if option := next((word for word in more_words if word.startswith("-")), None):
+            raise SaflError(f"Unknown option {option}. Give settings as key=value; see --help.")
+        parsed.words += more_words
+        parsed.command(parsed)
+    except (SaflError, OSError) as error:
+        print(f"safl: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"\nsafl: stopped. {parsed.after_interrupt}", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="safl", description="Semi-asynchronous federated learning."
+    )
+    commands = parser.add_subparsers(required=True, metavar="{run,reproduce}")
+
+    run = commands.add_parser("run", help="run one experiment")
+    run.set_defaults(command=_run, after_interrupt="Nothing was written.")
+    run.add_argument(
+        "words", nargs="*", metavar="[FILE.yaml] key=value", help="see docs/settings.md"
+    )
+    run.add_argument("--out", type=Path, required=True, help="folder for the tables and the model")
+    run.add_argument("--overwrite", action="store_true", help="replace a run in that folder")
+
+    redo = commands.add_parser("reproduce", help="regenerate the figures and tables")
+    redo.set_defaults(
+        command=_reproduce, after_interrupt="Finished runs are stored; run again to go on."
+    )
+    redo.add_argument(
+        "words", nargs="*", metavar="NOTEBOOK | parameter=value", help="by default, every notebook"
+    )
+    redo.add_argument("--profile", choices=["quick", "paper"], default="quick")
+    redo.add_argument("--out", help="folder for the results (figures/PROFILE)")
+    redo.add_argument("--store", help="folder of finished runs (data/runs/PROFILE)")
+    runs = redo.add_mutually_exclusive_group()
+    runs.add_argument("--fresh", action="store_true", help="retrain stored runs")
+    runs.add_argument(
+        "--stored-only", action="store_true", help="draw what is stored; train nothing"
+    )
+    return parser
+
+
+def _run(parsed: argparse.Namespace) -> None:
+    from safl.runs.progress import progress
+    from safl.runs.record import FILES
+    from safl.runs.runner import run
+    from safl.settings_input import experiment_from
+
+    experiment = experiment_from(parsed.words)
+    if not parsed.overwrite and (taken := [name for name in FILES if (parsed.out / name).exists()]):
+        raise SaflError(
+            f"{parsed.out} already has {taken[0]}. Choose another --out, or add --overwrite."
+        )
+    parsed.out.mkdir(parents=True, exist_ok=True)
+    with progress("Running", experiment.num_server_rounds, delay=1) as bar:
+        result = run(experiment, on_round=bar.update)
+    result.save(parsed.out)
+    print(f"{len(result.rounds)} rounds ({result.stop_reason}); data: {result.data_title}.")
+    for last in result.rounds.tail(1).itertuples():
+        learnt = (
+            "" if math.isnan(last.loss) else f", loss {last.loss:.4f}, accuracy {last.accuracy:.2%}"
+        )
+        print(f"{last.time:.1f} s on the {result.provenance['clock']} clock{learnt}.")
+    print(f"Results are in {parsed.out}")
+
+
+def _reproduce(parsed: argparse.Namespace) -> None:
+    from safl.settings_input import key_values
+    from safl.studies.options import Options
+    from safl.studies.reproduce import reproduce
+
+    names = [word.lower().replace("-", "_") for word in parsed.words if "=" not in word]
+    pairs = key_values([word for word in parsed.words if "=" in word])
+    parameters = {key.replace("-", "_"): value for key, value in pairs}
+    options = Options(
+        parsed.out, parsed.store, time.time() if parsed.fresh else 0, parsed.stored_only
+    )
+    out = reproduce(parsed.profile, options, names, parameters)
+    print(f"\nFigures, tables and executed notebooks are in {out}; start with claims.md.")
+    if parsed.profile == "quick":
+        print("For paper scale (CIFAR-10 and MNIST; many hours): make reproduce PROFILE=paper")

@@ -1,0 +1,1 @@
+"""What clients compute: the papers' data, model and training step."""

@@ -1,0 +1,1 @@
+"""Running experiments, storing them, and sweeping over them."""

@@ -1,0 +1,74 @@
+"""A folder of finished runs, found again by their settings."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safl.errors import SaflError
+from safl.experiment import Experiment, kebab
+from safl.files import atomic_folder
+from safl.learning.data import data_at_hand
+from safl.runs.fingerprint import what_changed
+from safl.runs.record import NewerFormatError, Run
+
+
+@dataclass(frozen=True)
+class Store:
+    """Runs that finished before `fresh_since` (a Unix time) are trained again.
+
+    So are outdated ones, unless they are `precious`: then they stop the sweep instead.
+    """
+
+    root: Path
+    fresh_since: float = 0.0
+    precious: bool = False
+
+    def folder(self, experiment: Experiment) -> Path:
+        # Defaults are left out, so a setting that a later release adds moves no folder.
+        defaults = {kebab(name): field.default for name, field in Experiment.model_fields.items()}
+        chosen = {
+            key: value for key, value in experiment.settings().items() if value != defaults[key]
+        }
+        digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:10]
+        words = [
+            experiment.dataset_name.rpartition("/")[2],
+            experiment.name.lower(),
+            f"n{experiment.num_clients}",
+            f"m{experiment.degree}",
+            f"slow{experiment.number_slow}",
+            f"run{experiment.run_id}",
+        ]
+        return self.root / "-".join([*words, digest])
+
+    def find(self, experiment: Experiment, fingerprint: dict[str, Any]) -> Run | None:
+        """The stored run, if there is one and it is what would be computed today."""
+        folder = self.folder(experiment)
+        if not folder.is_dir():
+            return None
+        try:
+            run = Run.load(folder)
+        except NewerFormatError:
+            raise
+        except SaflError as error:
+            return self._outdated(folder, f"it is damaged ({error.__cause__})")
+        if run.provenance["finished_at"] < self.fresh_since:
+            return None
+        if run.experiment != experiment:
+            return self._outdated(folder, "a default setting has changed")
+        data = data_at_hand(experiment.dataset_name) if experiment.train else None
+        reason = what_changed(run.provenance, fingerprint, data)
+        return self._outdated(folder, reason) if reason else run
+
+    def save(self, run: Run) -> None:
+        with atomic_folder(self.folder(run.experiment), replace=True) as draft:
+            run.save(draft)
+
+    def _outdated(self, folder: Path, reason: str) -> Run | None:
+        if self.precious and not self.fresh_since:
+            raise SaflError(
+                f"The stored run {folder} is outdated: {reason}. Delete that folder to retrain "
+                "it, or retrain all with FRESH=1 (safl reproduce --fresh), which can take hours."
+            )
+        return None

@@ -1,0 +1,214 @@
+"""Runs many experiments on all cores, storing each as it finishes."""
+
+import itertools
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from joblib import cpu_count, delayed
+
+from safl.analysis.metrics import Runs
+from safl.errors import SaflError
+from safl.experiment import Experiment
+from safl.learning.data import Data, load_data
+from safl.processes import worker_pool
+from safl.runs.assembly import OnRound, play_virtually
+from safl.runs.fingerprint import fingerprint, order_digest, schedule_digest
+from safl.runs.progress import progress, shared_progress
+from safl.runs.record import Run
+from safl.runs.runner import as_run, check, workers_for
+from safl.runs.store import Store
+from safl.runtimes.ray_session import ray_session
+from safl.server.tables import LEARNING_COLUMNS, SemiAsyncResult
+
+MAX_RUNS = 100_000
+_TASKS_WORTH_WORKERS = 15_000  # to schedule so many takes about as long as to start workers
+
+# These reach the model only through the order of updates.
+_TIMING_SETTINGS = {
+    *("name", "semiasync-deg", "staleness-decay", "max-staleness", "number-slow"),
+    *("polling-interval", "timeout", "max-seconds", "startup-seconds", "evaluation-seconds"),
+    *("fast-compute-seconds", "slow-compute-seconds", "slow-sleep-seconds", "compute-spread"),
+}
+
+
+@dataclass
+class _Job:
+    experiment: Experiment
+    schedule: SemiAsyncResult  # the run on the virtual clock, without training
+    fingerprint: dict[str, Any]
+    data: Data | None = None
+    run: Run | None = None
+
+    @property
+    def examples_to_train(self) -> float:
+        return self.schedule.updates["examples"].sum() * self.experiment.local_epochs
+
+    @property
+    def training_key(self) -> tuple[str, str]:
+        """Jobs with the same key train the same models, at different times."""
+        settings = self.experiment.settings()
+        learning = {key: value for key, value in settings.items() if key not in _TIMING_SETTINGS}
+        return json.dumps(learning), order_digest(self.schedule)
+
+    def finish(self, result: SemiAsyncResult, store: Store | None) -> Run:
+        origin = as_run(self.experiment, self.data, result).provenance
+        return self._keep(result, origin, store)
+
+    def finish_like(self, twin: Run, store: Store | None) -> Run:
+        """This job's own times, with the losses and accuracies of a run of the same order."""
+        self.schedule.rounds[LEARNING_COLUMNS] = twin.rounds[LEARNING_COLUMNS]
+        return self._keep(self.schedule, twin.provenance | {"finished_at": time.time()}, store)
+
+    def _keep(self, tables: SemiAsyncResult, origin: dict[str, Any], store: Store | None) -> Run:
+        self.run = Run(
+            experiment=self.experiment,
+            rounds=tables.rounds,
+            updates=tables.updates,
+            stop_reason=tables.stop_reason,
+            provenance=origin | {"fingerprint": self.fingerprint},
+        )
+        if store:
+            store.save(self.run)
+        return self.run
+
+
+def sweep(
+    base: Experiment,
+    *,
+    store: Store | Path | str | None = "safl-runs",
+    workers: int | None = None,
+    **axes: Iterable[Any],
+) -> Runs:
+    """Run `base` with every combination of `axes`, such as `semiasync_deg=[8, 10]`.
+
+    Runs already in the folder `store` are reused, so a stopped sweep goes on where it was.
+    """
+    values = {}
+    for name, axis in axes.items():
+        if isinstance(axis, str) or not isinstance(axis, Iterable):
+            raise SaflError(f"A sweep takes a list of values for each setting: {name}=[{axis!r}].")
+        values[name] = list(itertools.islice(axis, MAX_RUNS + 1))
+    if not 0 < math.prod(map(len, values.values())) <= MAX_RUNS:
+        sizes = " × ".join(f"{len(axis):,} {name}" for name, axis in values.items())
+        raise SaflError(f"A sweep takes 1 to {MAX_RUNS:,} runs, and this one has {sizes}.")
+    combinations = itertools.product(*values.values())
+    experiments = [base.replace(**dict(zip(values, each, strict=True))) for each in combinations]
+    return run_all(
+        experiments, Store(Path(store)) if isinstance(store, str | Path) else store, workers
+    )
+
+
+def run_all(experiments: list[Experiment], store: Store | None, workers: int | None = None) -> Runs:
+    """A run for each experiment, in order. All are checked before any is trained."""
+    distinct = list(dict.fromkeys(experiments))
+    for experiment in distinct:
+        check(experiment)
+    if store:
+        store.root.mkdir(parents=True, exist_ok=True)
+    jobs = list(_plan(distinct, store, workers))
+    _provide_data(jobs, store)
+    _train_virtually([job for job in jobs if job.experiment.runtime == "virtual"], store, workers)
+    _measure_on_ray([job for job in jobs if job.experiment.runtime == "ray" and not job.run], store)
+    runs = {job.experiment: job.run for job in jobs if job.run}
+    return Runs(runs[experiment] for experiment in experiments)
+
+
+def stored_runs(experiments: list[Experiment], store: Store) -> Runs:
+    """Those of the experiments that are stored and current. Nothing is trained."""
+    present = [each for each in dict.fromkeys(experiments) if store.folder(each).is_dir()]
+    return Runs(job.run for job in _plan(present, store, None) if job.run)
+
+
+def _plan(
+    experiments: list[Experiment], store: Store | None, workers: int | None
+) -> Iterator[_Job]:
+    tasks = sum(each.num_clients * each.num_server_rounds for each in experiments)
+    pool = worker_pool(
+        workers or (cpu_count() if tasks > _TASKS_WORTH_WORKERS else 1), return_as="generator"
+    )
+    schedules = pool(delayed(_schedule)(experiment) for experiment in experiments)
+    with progress("Scheduling", len(experiments), delay=2) as bar:
+        for schedule, experiment in zip(schedules, experiments, strict=True):
+            job = _Job(experiment, schedule, fingerprint(experiment, schedule))
+            job.run = store.find(experiment, job.fingerprint) if store else None
+            if not (job.run or experiment.train) and experiment.runtime == "virtual":
+                job.finish(schedule, store)
+            bar.update()
+            yield job
+
+
+def _schedule(experiment: Experiment) -> SemiAsyncResult:
+    return play_virtually(experiment, data=None)
+
+
+def _provide_data(jobs: list[_Job], store: Store | None) -> None:
+    missing = {job.experiment.dataset_name for job in jobs if job.experiment.train and not job.run}
+    for name in sorted(missing):
+        data = load_data(name)
+        for job in jobs:
+            if job.experiment.train and job.experiment.dataset_name == name:
+                job.data = data
+                if job.run and store:  # the data may only now be at hand to check it against
+                    job.run = store.find(job.experiment, job.fingerprint)
+
+
+def _train_virtually(jobs: list[_Job], store: Store | None, workers: int | None) -> None:
+    twins = defaultdict[tuple[str, str], list[_Job]](list)
+    for job in jobs:
+        if job.experiment.train:
+            twins[job.training_key].append(job)
+    groups = [group for group in twins.values() if not all(job.run for job in group)]
+    groups.sort(key=lambda group: -group[0].examples_to_train)  # so that all cores end together
+    if not groups:
+        return
+    # A process for each run is fastest. A lone run spreads its clients over the cores instead.
+    across = 1 if len(groups) == 1 else workers or cpu_count()
+    within = workers or workers_for(groups[0][0].experiment) if len(groups) == 1 else 1
+    work = [group[0].examples_to_train for group in groups]
+    rounds = [len(group[0].schedule.rounds) for group in groups]
+    with shared_progress(f"Training {len(groups)} of {len(jobs)} runs", work, rounds) as steps:
+        finished = worker_pool(across)(
+            delayed(_train_twins)(group, store, within, step)
+            for group, step in zip(groups, steps, strict=True)
+        )
+    for group, runs in zip(groups, finished, strict=True):
+        for job, run in zip(group, runs, strict=True):
+            job.run = run
+
+
+def _train_twins(
+    group: list[_Job], store: Store | None, workers: int, on_round: OnRound
+) -> list[Run | None]:
+    """Trains one of the jobs, and the others only if training changed its schedule."""
+    for job in group:
+        twin = next((other.run for other in group if _kept_to_schedule(other)), None)
+        if not job.run and twin:
+            job.finish_like(twin, store)
+        elif not job.run:
+            job.finish(play_virtually(job.experiment, job.data, workers, on_round), store)
+    return [job.run for job in group]
+
+
+def _kept_to_schedule(job: _Job) -> bool:
+    """False if, say, a diverged update was rejected."""
+    return job.run is not None and schedule_digest(job.run) == job.fingerprint["schedule"]
+
+
+def _measure_on_ray(jobs: list[_Job], store: Store | None) -> None:
+    """One after another, as each measures the machine, and on one Ray for each fleet size."""
+    if not jobs:
+        return
+    seconds = [job.schedule.rounds["time"].max() for job in jobs]
+    rounds = [len(job.schedule.rounds) for job in jobs]
+    with shared_progress(f"Timing {len(jobs)} runs on Ray", seconds, rounds) as steps:
+        for size in sorted({job.experiment.num_clients for job in jobs}):
+            with ray_session(size) as play:
+                for job, step in zip(jobs, steps, strict=True):
+                    if job.experiment.num_clients == size:
+                        job.finish(play(job.experiment, job.data, step), store)

@@ -1,0 +1,103 @@
+"""Computes a ClientApp's replies, with the same result in this process and in a worker."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import cache
+from typing import NamedTuple
+from zlib import crc32
+
+import numpy as np
+from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from joblib import delayed
+from threadpoolctl import ThreadpoolController
+
+from safl.processes import worker_pool
+from safl.runtimes.flower_internals import ErrorCode
+
+
+class Call(NamedTuple):
+    message: Message
+    seed_key: tuple[int, ...]
+
+
+class NodeWork(NamedTuple):
+    """One node's messages. They run in turn, because they share its state."""
+
+    context: Context
+    calls: list[Call]
+
+
+def execute(
+    app: ClientApp, work: list[NodeWork], workers: int
+) -> list[tuple[Context, list[Message]]]:
+    """Each node's updated context and replies, in the order of `work`."""
+    if not work:
+        return []
+    if workers == 1 or len(work) == 1:
+        return _execute_here(app, work)
+    # A few chunks for each worker balance uneven tasks without a round trip for each node.
+    size = -(-len(work) // (4 * workers))
+    chunks = [work[start : start + size] for start in range(0, len(work), size)]
+    done = worker_pool(workers)(delayed(_execute_here)(app, chunk) for chunk in chunks)
+    return [node for chunk in done for node in chunk]
+
+
+def copy_content(content: RecordDict) -> RecordDict:
+    """A copy that shares only immutable values, such as the arrays' bytes."""
+    return RecordDict(
+        {
+            name: ArrayRecord(dict(record))
+            if isinstance(record, ArrayRecord)
+            else type(record)({key: copy(value) for key, value in record.items()})  # type: ignore[misc]
+            for name, record in content.items()
+        }
+    )
+
+
+def _execute_here(app: ClientApp, work: list[NodeWork]) -> list[tuple[Context, list[Message]]]:
+    with isolated():
+        return [
+            (context, [_reply(app, call, context) for call in calls]) for context, calls in work
+        ]
+
+
+def _reply(app: ClientApp, call: Call, context: Context) -> Message:
+    _seed_global_generators(crc32(repr(call.seed_key).encode()))
+    try:
+        reply = app(call.message, context)
+        if reply.has_content():  # the app may keep and change the records that it returned
+            reply.content = copy_content(reply.content)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=call.message)
+    return reply
+
+
+def _seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Compute on one thread, as sums depend on the count, then restore the global generators."""
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        restore.enter_context(_blas_libraries().limit(limits=1))
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
+
+
+@cache
+def _blas_libraries() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

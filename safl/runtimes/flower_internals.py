@@ -1,0 +1,40 @@
+"""Every use of a private Flower name. tests/runtimes/test_flower_internals.py guards them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from flwr.app import Message
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+__all__ = ["ErrorCode", "Run"]
+
+FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
+
+
+def claim_server_identity() -> int:
+    """Let this process create messages outside a ServerApp. Returns the run id in force."""
+    try:
+        return TaskIdentity.run_id
+    except RuntimeError:
+        TaskIdentity.run_id = TaskIdentity.task_id = 1
+        TaskIdentity.node_id = SUPERLINK_NODE_ID
+        return TaskIdentity.run_id
+
+
+def set_message_id(message: Message, message_id: str) -> None:
+    message.metadata.__dict__["_message_id"] = message_id
+
+
+def is_simulation(grid: Grid) -> bool:
+    """Whether `grid` belongs to Flower's simulation engine."""
+    return any(kind.__name__ == "InMemoryGrid" for kind in type(grid).__mro__)
+
+
+def allow_concurrent_clients(count: int) -> None:
+    """Lift the simulation engine's cap of cores + 4 clients at once."""
+    from flwr.server.superlink.fleet.vce import vce_api
+
+    vce_api.__dict__["ThreadPoolExecutor"] = partial(ThreadPoolExecutor, max_workers=count)

@@ -1,0 +1,201 @@
+"""A Flower Grid that runs any ClientApp on a simulated clock."""
+
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from copy import copy
+from dataclasses import dataclass
+
+from flwr.app import Context, Message, RecordDict, UserConfig
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from safl.errors import SaflError
+from safl.fleet import Latency, is_training, report_timing
+from safl.runtimes.execution import Call, NodeWork, copy_content, execute
+from safl.runtimes.flower_internals import (
+    FIRST_NODE_ID,
+    Run,
+    claim_server_identity,
+    set_message_id,
+)
+
+# Time is counted in whole ticks, so twenty polls of 0.05 s end at exactly 1 s.
+_TICKS_PER_SECOND = 1_000_000
+
+
+def _ticks(seconds: float) -> int:
+    return round(seconds * _TICKS_PER_SECOND)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    call: Call
+    seconds: float
+    due_tick: int
+
+
+class VirtualGrid(Grid):
+    """Runs `client_app` on `num_nodes` nodes, with time passing only when the server waits.
+
+    A training reply is due `latency(client, task)` seconds after its push; `inf` never replies.
+    Other messages are answered at once. A message is computed only when its reply is pulled,
+    on one thread and with the global generators of Python, NumPy and torch seeded for it, so
+    results depend on `seed` and not on the number of `workers` (processes).
+    """
+
+    def __init__(
+        self,
+        client_app: ClientApp,
+        num_nodes: int,
+        latency: Latency = lambda client, task: 1.0,
+        *,
+        run_config: UserConfig | None = None,
+        seed: int = 0,
+        workers: int = 1,
+    ) -> None:
+        if num_nodes < 1 or workers < 1:
+            raise SaflError(f"num_nodes ({num_nodes}) and workers ({workers}) must be at least 1.")
+        self._client_app = client_app
+        self._latency = latency
+        self._seed = seed
+        self._workers = workers
+        self._run = Run.create_empty(claim_server_identity())
+        self._contexts = {
+            FIRST_NODE_ID + client: Context(
+                run_id=self._run.run_id,
+                node_id=FIRST_NODE_ID + client,
+                node_config={"partition-id": client, "num-partitions": num_nodes},
+                state=RecordDict(),
+                run_config=dict(run_config or {}),
+            )
+            for client in range(num_nodes)
+        }
+        self._tick = 0
+        self._message_numbers = itertools.count()
+        self._sent = Counter[tuple[int, bool]]()
+        self._pending: dict[str, _Pending] = {}
+        self._arrivals: list[tuple[int, str]] = []
+
+    # Flower's Grid
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return list(self._contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Like Flower's simulation, gives no id for a message to an unknown node."""
+        return [
+            self._push(message)
+            for message in messages
+            if message.metadata.dst_node_id in self._contexts
+        ]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        due = {
+            message_id: pending
+            for message_id in message_ids
+            if (pending := self._pending.get(message_id)) and pending.due_tick <= self._tick
+        }
+        by_node = defaultdict[int, list[Call]](list)
+        for message_id in sorted(due, key=lambda key: (due[key].due_tick, int(key))):
+            call = self._pending.pop(message_id).call
+            by_node[call.message.metadata.dst_node_id].append(call)
+        work = [NodeWork(self._contexts[node], calls) for node, calls in sorted(by_node.items())]
+        replies = []
+        for context, node_replies in execute(self._client_app, work, self._workers):
+            self._contexts[context.node_id] = context
+            for reply in node_replies:
+                pending = due[reply.metadata.reply_to_message_id]
+                if is_training(pending.call.message):
+                    report_timing(reply, context.node_id - FIRST_NODE_ID, pending.seconds)
+                replies.append(reply)
+        return replies
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        message_ids = self.push_messages(messages)
+        last_tick = max(
+            (
+                self._pending[key].due_tick if key in self._pending else math.inf
+                for key in message_ids
+            ),
+            default=self._tick,
+        )
+        seconds = (last_tick - self._tick) / _TICKS_PER_SECOND
+        self.sleep(seconds if timeout is None else min(seconds, timeout))
+        replies = self.pull_messages(message_ids)
+        for message_id in message_ids:
+            self.abandon(message_id)
+        return replies
+
+    # The clock
+
+    @property
+    def now(self) -> float:
+        """Virtual seconds since the grid was made."""
+        return self._tick / _TICKS_PER_SECOND
+
+    def sleep(self, seconds: float) -> None:
+        if seconds == math.inf:
+            raise SaflError("The server waits for a reply that never comes. Give it a timeout.")
+        self._tick += _ticks(max(seconds, 0.0))
+
+    def wait_for_poll(self, interval: float, deadline: float) -> None:
+        """Skip to the first poll that finds a new reply, or to `deadline` if that is sooner."""
+        while self._arrivals and (
+            self._arrivals[0][0] <= self._tick or self._arrivals[0][1] not in self._pending
+        ):
+            heapq.heappop(self._arrivals)
+        seconds = deadline - self.now
+        if self._arrivals:
+            step = max(_ticks(interval), 1)
+            polls = -((self._tick - self._arrivals[0][0]) // step)
+            seconds = min(seconds, polls * step / _TICKS_PER_SECOND)
+        self.sleep(max(seconds, 1 / _TICKS_PER_SECOND))
+
+    def abandon(self, message_id: str) -> None:
+        """Forget a message whose reply nobody will pull."""
+        self._pending.pop(message_id, None)
+
+    def _push(self, message: Message) -> str:
+        message_id = str(next(self._message_numbers))
+        set_message_id(message, message_id)
+        client = message.metadata.dst_node_id - FIRST_NODE_ID
+        training = is_training(message)
+        task = self._sent[client, training]
+        self._sent[client, training] += 1
+        seconds = float(self._latency(client, task)) if training else 0.0
+        if not seconds >= 0:
+            raise SaflError(
+                f"latency({client}, {task}) is {seconds}; it must be 0 or more seconds."
+            )
+        if seconds < math.inf:
+            # Flower's strategies reuse their records, so a lazy task needs its own copy.
+            snapshot = Message(  # type: ignore[call-overload]
+                content=copy_content(message.content), metadata=copy(message.metadata)
+            )
+            call = Call(snapshot, seed_key=(self._seed, client, task, training))
+            self._pending[message_id] = _Pending(call, seconds, self._tick + _ticks(seconds))
+            if seconds > 0:
+                heapq.heappush(self._arrivals, (self._tick + _ticks(seconds), message_id))
+        return message_id

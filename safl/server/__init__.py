@@ -1,0 +1,1 @@
+"""The one server loop, which every strategy runs on."""

@@ -1,0 +1,76 @@
+"""Federated evaluation that never holds up training."""
+
+import math
+from collections import Counter, defaultdict
+from logging import getLogger
+
+from flwr.app import Message, MetricRecord
+from flwr.serverapp.strategy import FedAvg
+
+from safl.server.link import Link
+from safl.server.replies import find_fault
+
+log = getLogger("flwr")
+
+# Ours, and those of Flower's app templates.
+_METRIC_NAMES = {
+    "loss": ("loss", "eval_loss", "test_loss"),
+    "accuracy": ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "acc"),
+}
+
+
+def loss_and_accuracy(metrics: MetricRecord | None) -> dict[str, object]:
+    return {
+        column: next((metrics[name] for name in names if metrics and name in metrics), math.nan)
+        for column, names in _METRIC_NAMES.items()
+    }
+
+
+class Evaluations:
+    """Collects replies whenever they come, and credits them to the round that they evaluate."""
+
+    def __init__(self, strategy: FedAvg, link: Link, timeout: float) -> None:
+        self.metrics: dict[int, MetricRecord] = {}
+        self.clients_by_round = Counter[int]()
+        self.in_flight: dict[str, tuple[int, float]] = {}  # round and deadline, by message id
+        self._strategy = strategy
+        self._link = link
+        self._timeout = timeout
+        self._outstanding = Counter[int]()
+        self._replies = defaultdict[int, list[Message]](list)
+        self._faults_told: set[str] = set()
+
+    def send(self, server_round: int, messages: list[Message]) -> None:
+        for message_id in filter(None, self._link.push(messages)):
+            self.in_flight[message_id] = server_round, self._link.now + self._timeout
+            self._outstanding[server_round] += 1
+
+    def receive(self, message_id: str, reply: Message) -> None:
+        server_round, _ = self.in_flight[message_id]
+        fault = find_fault(reply, self._strategy.weighted_by_key)
+        if fault is None:
+            self._replies[server_round].append(reply)
+        elif fault[0] not in self._faults_told:
+            self._faults_told.add(fault[0])
+            log.warning("Round %d: an evaluation was left out: %s", server_round, fault[1])
+        self._settle(message_id)
+
+    def expire(self) -> None:
+        while self.next_deadline <= self._link.now:
+            message_id = next(iter(self.in_flight))
+            self._link.abandon(message_id)
+            self._settle(message_id)
+
+    @property
+    def next_deadline(self) -> float:
+        return next((deadline for _, deadline in self.in_flight.values()), math.inf)
+
+    def _settle(self, message_id: str) -> None:
+        server_round, _ = self.in_flight.pop(message_id)
+        self._outstanding[server_round] -= 1
+        if self._outstanding[server_round] or not (replies := self._replies.pop(server_round, [])):
+            return
+        replies.sort(key=lambda reply: reply.metadata.src_node_id)
+        self.clients_by_round[server_round] = len(replies)
+        if (metrics := self._strategy.aggregate_evaluate(server_round, replies)) is not None:
+            self.metrics[server_round] = metrics

@@ -1,0 +1,58 @@
+"""The two tables that every run yields. docs/results.md explains their columns."""
+
+from dataclasses import dataclass, field
+
+import pandas as pd
+from flwr.serverapp.strategy import Result
+
+ROUND_COLUMNS = {
+    "round": "int64",
+    "time": "float64",
+    "updates": "int64",
+    "loss": "float64",
+    "accuracy": "float64",
+    "evaluated_clients": "int64",
+    "wait_seconds": "float64",
+    "server_seconds": "float64",
+    # These three describe the machine, so they are empty on the virtual clock.
+    "polls": "float64",
+    "pull_seconds": "float64",
+    "cpu_seconds": "float64",
+}
+LEARNING_COLUMNS = ["loss", "accuracy", "evaluated_clients"]
+
+UPDATE_COLUMNS = {
+    "client": "int64",
+    "sent_round": "int64",
+    "sent_at": "float64",
+    "arrived_at": "float64",
+    "duration": "float64",
+    "aggregated_round": "float64",
+    "staleness": "float64",
+    "staleness_weight": "float64",
+    "examples": "float64",
+    "outcome": "str",
+}
+
+_SECONDS = ["time", "wait_seconds", "server_seconds", "pull_seconds", "cpu_seconds"]
+_SECONDS += ["sent_at", "arrived_at", "duration"]
+
+
+def tidy(table: pd.DataFrame, columns: dict[str, str]) -> pd.DataFrame:
+    """`table` with exactly these columns and types, and times to the microsecond."""
+    return table.reindex(columns=list(columns)).astype(columns).round(dict.fromkeys(_SECONDS, 6))
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Tables:
+    rounds: pd.DataFrame = field(default_factory=pd.DataFrame)
+    updates: pd.DataFrame = field(default_factory=pd.DataFrame)
+    stop_reason: str = "completed"
+
+    def __repr__(self) -> str:
+        return f"<{len(self.rounds)} rounds, {len(self.updates)} tasks, {self.stop_reason}>"
+
+
+@dataclass(repr=False, eq=False)
+class SemiAsyncResult(Tables, Result):
+    """Flower's Result, with the two tables and the reason why the run ended."""

@@ -1,0 +1,51 @@
+"""Reads settings as people give them: a YAML or JSON file, and key=value words."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from safl.errors import SaflError
+from safl.experiment import Experiment, by_field_name, overruled
+
+MAX_FILE_BYTES = 1_000_000
+
+
+def experiment_from(arguments: list[str]) -> Experiment:
+    """From an optional file, overruled by the key=value words after it."""
+    has_file = bool(arguments) and ("=" not in arguments[0] or Path(arguments[0][:255]).is_file())
+    in_file = read_settings(Path(arguments[0])) if has_file else {}
+    given = by_field_name(key_values(arguments[has_file:]))
+    return Experiment(**overruled(in_file, given))
+
+
+def key_values(arguments: list[str]) -> list[tuple[str, Any]]:
+    """One argument may hold several pairs, as `flwr run --run-config` takes them."""
+    pairs = []
+    for argument in arguments:
+        for word in shlex.split(argument) if argument.count("=") > 1 else [argument]:
+            key, equals, value = word.partition("=")
+            if not (equals and key.strip() and value.strip()):
+                raise SaflError(f"Expected key=value, with no spaces around the =, not {word!r}.")
+            pairs.append((key.strip(), _parse(value, f"the value of {key}")))
+    return pairs
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise SaflError(f"{path} is over {MAX_FILE_BYTES:,} bytes, so it is not a settings file.")
+    content = path.read_bytes()
+    settings = _parse(content, str(path))
+    if not isinstance(settings, dict):
+        raise SaflError(f"{path} must have a `key: value` line for each setting.")
+    # YAML keeps the last of two equal keys, which would hide a mistake.
+    by_field_name((key.value, None) for key, _ in yaml.compose(content, yaml.SafeLoader).value)
+    return by_field_name(settings.items())
+
+
+def _parse(text: str | bytes, what: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise SaflError(f"Could not read {what} as YAML: {' '.join(str(error).split())}") from None

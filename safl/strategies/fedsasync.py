@@ -1,0 +1,141 @@
+"""FedSaSync: Hidalgo-Izquierdo, Carrión and Caminero, arXiv:2606.24230.
+
+Each round sends the model to free nodes, waits for at least M replies of any round, and
+replaces the model with their mean, weighted by examples. The last round waits for all.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+
+from safl.errors import SaflError
+from safl.server.loop import EvaluateFn, ServerLoop
+from safl.server.replies import examples_in
+from safl.server.tables import SemiAsyncResult
+from safl.staleness import Rule, as_rule
+from safl.strategies.averaging import weighted_mean
+from safl.strategies.sampling import sample, sample_size
+
+
+class FedSaSync(FedAvg):
+    """FedAvg that aggregates once `semiasync_deg` replies have come, and uses late ones later.
+
+    Takes FedAvg's keywords and:
+
+    - `semiasync_deg`: M, the fewest replies that end a round. With M = N this is FedAvg.
+    - `polling_interval`: seconds between pulls; 0 reacts at once.
+    - `staleness_decay`: scales a late reply's weight; see `safl.staleness`.
+    - `max_staleness`: a reply that is more rounds late is dropped, and does not count toward M.
+    - `max_seconds`: stop at this time on the run's clock.
+    - `seed`: for sampling nodes.
+    """
+
+    def __init__(
+        self,
+        *,
+        semiasync_deg: int,
+        polling_interval: float = 0.05,
+        staleness_decay: str | Sequence[float] | Rule = "constant",
+        max_staleness: int | None = None,
+        max_seconds: float | None = None,
+        seed: int = 42,
+        **fedavg_keywords: Any,
+    ) -> None:
+        super().__init__(**fedavg_keywords)
+        self.semiasync_deg = semiasync_deg
+        self.polling_interval = polling_interval
+        self.staleness_decay = as_rule(staleness_decay)
+        self.max_staleness = math.inf if max_staleness is None else max_staleness
+        self.max_seconds = math.inf if max_seconds is None else max_seconds
+        self.seed = seed
+        self.busy_nodes: set[int] = set()  # kept up to date by the server loop
+        if not isinstance(semiasync_deg, Integral) or semiasync_deg < 1:
+            raise SaflError(
+                f"semiasync_deg must be a whole number from 1 to the number of nodes, "
+                f"not {semiasync_deg!r}."
+            )
+        for name in ("polling_interval", "max_staleness", "max_seconds"):
+            if not getattr(self, name) >= 0:
+                raise SaflError(f"{name} must be 0 or more, not {getattr(self, name)}.")
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: EvaluateFn | None = None,
+    ) -> SemiAsyncResult:
+        """As Flower's `start`, but `timeout` is for each task, and the result has two tables."""
+        return ServerLoop(self, grid, initial_arrays, timeout).run(
+            num_rounds,
+            train_config or ConfigRecord(),
+            evaluate_config or ConfigRecord(),
+            evaluate_fn,
+        )
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        nodes = set(grid.get_node_ids())
+        size = sample_size(len(nodes), self.fraction_train, self.min_train_nodes)
+        free = nodes - self.busy_nodes
+        return self._send(MessageType.TRAIN, server_round, arrays, config, free, size)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        valid, _ = self._check_and_log_replies(replies, is_train=True)
+        if not valid:
+            return None, None
+        models = [next(iter(reply.content.array_records.values())) for reply in valid]
+        weights = [
+            examples_in(reply, self.weighted_by_key)
+            * self.staleness_weight(server_round - int(reply.metadata.group_id or server_round))
+            for reply in valid
+        ]
+        contents = [reply.content for reply in valid]
+        metrics = self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+        return weighted_mean(models, weights), metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Samples busy nodes too, or the measure would drift toward the fast clients' data."""
+        nodes = set(grid.get_node_ids())
+        size = sample_size(len(nodes), self.fraction_evaluate, self.min_evaluate_nodes)
+        return self._send(MessageType.EVALUATE, server_round, arrays, config, nodes, size)
+
+    def staleness_weight(self, staleness: int) -> float:
+        """The factor on a reply's examples. A reply with weight 0 is dropped."""
+        weight = 0.0 if staleness > self.max_staleness else float(self.staleness_decay(staleness))
+        if not 0 <= weight < math.inf:
+            raise SaflError(
+                f"staleness_decay gives {weight} at staleness {staleness}. "
+                "Weights must be finite and 0 or more."
+            )
+        return weight
+
+    def _send(
+        self,
+        message_type: str,
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        candidates: set[int],
+        size: int,
+    ) -> list[Message]:
+        # A new record each round: a straggler must not see a later round's number.
+        config = ConfigRecord({**config, "server-round": server_round})
+        content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
+        return [
+            Message(content, node, message_type, group_id=str(server_round))
+            for node in sample(candidates, size, self.seed, message_type, server_round)
+        ]

@@ -1,0 +1,1 @@
+"""What the notebooks call: the papers' designs, their published values, claims and reports."""

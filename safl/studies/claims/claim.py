@@ -1,0 +1,97 @@
+"""A claim, its verdict, and the helpers that judges share."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+Finding = tuple[bool, str]
+"""Whether the claim holds, and our figures."""
+
+Judge = Callable[[pd.DataFrame], Finding]
+"""Takes a row of means for each setting. Its docstring is the rule that claims.md prints."""
+
+
+class NotTested(Exception):
+    """These runs cannot test the claim, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    evidence: str  # names the runs that test it; see Study.judge
+    statement: str
+    published: str
+    judge: Judge
+
+    @property
+    def rule(self) -> str:
+        return " ".join((inspect.getdoc(self.judge) or "").split())
+
+    @property
+    def position(self) -> tuple[bool, int, str]:
+        """The preprint's claims come first, then the article's by number."""
+        return not self.id.startswith("P"), int(re.sub(r"\D", "", self.id)), self.id
+
+    def verdict(self, means: pd.DataFrame) -> tuple[str, str]:
+        """The verdict and our figures, or why there are none."""
+        fast = means["num_clients"] - means["number_slow"]
+        means = means.assign(fedavg=means["name"] == "FedAvg", F=fast, M=means["semiasync_deg"])
+        try:
+            holds, ours = self.judge(means)
+        except NotTested as reason:
+            return "not tested", str(reason)
+        return "holds" if holds else "fails", ours
+
+
+def claim(
+    claims: list[Claim], id: str, evidence: str, statement: str, published: str
+) -> Callable[[Judge], Judge]:
+    def register(judge: Judge) -> Judge:
+        claims.append(Claim(id, evidence, statement, published, judge))
+        return judge
+
+    return register
+
+
+def rows(means: pd.DataFrame, condition: str) -> pd.DataFrame:
+    chosen = means.query(condition)
+    if chosen.empty:
+        raise NotTested(f"No run has `{condition}`.")
+    return chosen
+
+
+def paired(
+    means: pd.DataFrame, metric: str, these: str, those: str, within: Iterable[str]
+) -> pd.DataFrame:
+    """`metric` of `these` rows as `value`, and of the matching one of `those` as `base`."""
+    keys = ["dataset_name", *within]
+    values = rows(means, these)[[*keys, metric]].rename(columns={metric: "value"})
+    pairs = values.merge(rows(means, those)[[*keys, metric]].rename(columns={metric: "base"}))
+    if pairs.empty:
+        raise NotTested(f"No run with `{these}` has a counterpart with `{those}`.")
+    return pairs
+
+
+def over_fedavg(means: pd.DataFrame, metric: str, condition: str) -> pd.Series:
+    """`metric` as a multiple of FedAvg's on the same data and fleet."""
+    within = ["data_distribution", "number_slow"]
+    pairs = paired(means, metric, f"not fedavg and ({condition})", "fedavg", within)
+    return pairs["value"] / pairs["base"]
+
+
+def smallest_degree(means: pd.DataFrame) -> str:
+    return f"M == {rows(means, 'M < num_clients')['M'].min()}"
+
+
+def near(values: pd.Series, target: float, share: float) -> bool:
+    """False for a missing value too, such as the time to a target that was never reached."""
+    return bool(values.between(target * (1 - share), target * (1 + share)).all())
+
+
+def span(values: pd.Series, style: str = ".2f") -> str:
+    ends = dict.fromkeys(format(end, style) for end in (values.min(), values.max()))
+    missing = f" ({values.isna().sum()} missing)" if values.isna().any() else ""
+    return " to ".join(ends) + missing

@@ -1,0 +1,76 @@
+"""Runs the notebooks with papermill."""
+
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+
+from safl.errors import SaflError, unknown
+from safl.files import resource
+from safl.studies.options import Options
+
+NOTEBOOKS = (
+    "tour",
+    "convergence",
+    "fairness",
+    "staleness",
+    "scheduler_overhead",
+    "non_iid",
+    "scalability",
+)
+
+
+def reproduce(profile: str, options: Options, names: list[str], parameters: dict[str, Any]) -> Path:
+    """Run the named notebooks, or all. Returns the folder with their results."""
+    for name in names:
+        if name not in NOTEBOOKS:
+            raise unknown("notebook", name, NOTEBOOKS)
+    sources = {name: resource("notebooks") / f"{name}.ipynb" for name in names or NOTEBOOKS}
+    declared = {name: set(papermill.inspect_notebook(path)) for name, path in sources.items()}
+    known = set().union(*declared.values()) - {"profile"}
+    for name in parameters.keys() - known:  # papermill would only warn
+        raise unknown("notebook parameter", name, known)
+    # An injected cell would overrule a reader's edits, so the default profile is not injected.
+    parameters = parameters | ({} if profile == "quick" else {"profile": profile})
+
+    out = options.out_folder(profile).resolve()
+    (out / "notebooks").mkdir(parents=True, exist_ok=True)
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    os.environ.update(options.as_environment())
+    for number, (name, source) in enumerate(sources.items(), start=1):
+        print(f"[{number}/{len(sources)}] {name}", flush=True)
+        started = time.monotonic()
+        given = {key: value for key, value in parameters.items() if key in declared[name]}
+        _execute(source, out / "notebooks" / source.name, given)
+        print(f"      done in {time.monotonic() - started:.0f} s", flush=True)
+    return out
+
+
+def _execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
+    try:
+        notebook = papermill.execute_notebook(
+            source,
+            target,
+            parameters,
+            kernel_name="python3",
+            progress_bar=False,
+            stderr_file=sys.stderr,
+            request_save_on_cell_execute=False,
+            extra_arguments=["--IPKernelApp.log_level=ERROR"],
+        )
+    except papermill.PapermillExecutionError as error:
+        if error.ename in ("SaflError", "NewerFormatError"):
+            raise SaflError(f"{source.stem}: {error.evalue}") from None
+        raise
+    # Without timings and progress bars, the same results give the same file.
+    notebook.metadata.pop("papermill")
+    for cell in notebook.cells:
+        cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    nbformat.write(notebook, target)

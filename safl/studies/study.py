@@ -1,0 +1,138 @@
+"""A notebook's connection to its profile, the stored runs and the figures folder."""
+
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+from IPython.display import display
+from matplotlib.collections import FillBetweenPolyCollection
+
+from safl.analysis.metrics import Runs
+from safl.analysis.style import Plot, paper_style
+from safl.errors import unknown
+from safl.runs.runner import check
+from safl.runs.store import Store
+from safl.runs.sweep import run_all, stored_runs
+from safl.studies.claims import CLAIMS
+from safl.studies.designs import PROFILES, Design
+from safl.studies.options import Options
+from safl.studies.report import as_markdown, record_verdicts
+from safl.studies.tables import with_published
+
+_DPI = 160
+_NO_RUNS = "No run for this is stored."
+
+
+class Study:
+    """Writes each figure and table to a file named after the study, and shows it.
+
+    The plain-text form of an output is its numbers as CSV, which is what nbval compares.
+    """
+
+    def __init__(self, name: str, profile: str) -> None:
+        if profile not in PROFILES:
+            raise unknown("profile", str(profile), PROFILES)
+        self.name, self.profile = name, profile
+        self._options = Options.from_environment()
+        self._out = self._options.out_folder(profile)
+        self._out.mkdir(parents=True, exist_ok=True)
+        self._store = Store(
+            self._options.store_folder(profile),
+            self._options.fresh_since,
+            precious=profile == "paper",
+        )
+
+    def plan(self, design: str, **parameters: Any) -> Design:
+        """The profile's design with the notebook's parameters, checked before anything trains."""
+        planned = PROFILES[self.profile]()[design].adjusted(**parameters)
+        for experiment in planned.experiments():
+            check(experiment)
+        return planned
+
+    def run(self, *designs: Design) -> list[Runs]:
+        """Each design's runs, from one sweep, so that no core waits between designs."""
+        wanted = [design.experiments() for design in designs]
+        everything = [experiment for experiments in wanted for experiment in experiments]
+        cheap = [each for each in everything if not each.train and each.runtime == "virtual"]
+        costly = [each for each in everything if each.train or each.runtime != "virtual"]
+        obtain = stored_runs if self._options.stored_only else run_all
+        runs = {
+            run.experiment: run for run in [*obtain(costly, self._store), *run_all(cheap, None)]
+        }
+        return [Runs(runs[each] for each in experiments if each in runs) for experiments in wanted]
+
+    def figure(
+        self, name: str, draw: Callable[..., Plot], runs: Runs, *args: Any, **options: Any
+    ) -> None:
+        """One figure for each data set among `runs`, as PNG and PDF, with its numbers as CSV."""
+        if not runs:
+            self.say(_NO_RUNS)
+        for dataset in dict.fromkeys(run.experiment.dataset_name for run in runs):
+            shown = runs.where(dataset_name=dataset)
+            figure, numbers = draw(shown, *args, **options)
+            suffix = f"_{dataset.rpartition('/')[2]}" if len(shown) < len(runs) else ""
+            stem = self._out / f"{self.name}_{name}{suffix}"
+            banded = any(panel.findobj(FillBetweenPolyCollection) for panel in figure.axes)
+            band = "; bands span the seeds" if banded and not shown.caption.endswith("seed") else ""
+            with paper_style():
+                caption = textwrap.fill(
+                    f"Data: {shown.caption}{band}.", int(17 * figure.get_figwidth())
+                )
+                figure.supxlabel(caption, fontsize=7, color="0.3", x=0.01, ha="left")
+                figure.savefig(stem.with_suffix(".png"), dpi=_DPI)
+                figure.savefig(stem.with_suffix(".pdf"), dpi=300, metadata={"CreationDate": None})
+            csv = _as_csv(numbers)
+            stem.with_name(f"{stem.name}_data.csv").write_text(csv, encoding="utf-8")
+            display(
+                {"image/png": stem.with_suffix(".png").read_bytes(), "text/plain": csv},
+                metadata={"image/png": {"width": round(105 * figure.get_figwidth())}},
+                raw=True,
+            )
+
+    def table(self, name: str, build: Callable[..., pd.DataFrame], runs: Runs, *args: Any) -> None:
+        """A table, as CSV and Markdown."""
+        if not runs:
+            self.say(_NO_RUNS)
+            return
+        table, stem = build(runs, *args), self._out / f"{self.name}_{name}"
+        markdown = f"Data: {runs.caption}.\n\n{as_markdown(table)}"
+        stem.with_suffix(".csv").write_text(_as_csv(table), encoding="utf-8")
+        stem.with_suffix(".md").write_text(markdown, encoding="utf-8")
+        display({"text/markdown": markdown, "text/plain": _as_csv(table)}, raw=True)
+
+    def judge(self, evidence: str, runs: Runs) -> None:
+        """The verdicts on the claims that name this `evidence`. They also go into claims.md."""
+        claims = [claim for claim in CLAIMS if claim.evidence == evidence]
+        means = (
+            with_published(runs, "preprint" if evidence == "preprint" else "article")
+            if runs
+            else None
+        )
+        verdicts, lines = {}, []
+        for claim in claims:
+            verdict, ours = ("not tested", _NO_RUNS) if means is None else claim.verdict(means)
+            caption = runs.caption if runs else ""
+            verdicts[claim.id] = {
+                "verdict": verdict,
+                "ours": ours,
+                "runs": caption,
+                "study": self.name,
+            }
+            lines.append(
+                f"- **Claim {claim.id}: {verdict}.** {claim.statement}\n"
+                f"  - Ours: {ours}\n  - Published: {claim.published}\n  - Rule: {claim.rule}"
+            )
+        record_verdicts(self._out, self.profile, verdicts)
+        table = pd.DataFrame(
+            {"claim": key, "verdict": found["verdict"]} for key, found in verdicts.items()
+        )
+        display({"text/markdown": "\n".join(lines), "text/plain": _as_csv(table)}, raw=True)
+
+    @staticmethod
+    def say(text: str) -> None:
+        display({"text/markdown": text, "text/plain": text}, raw=True)
+
+
+def _as_csv(table: pd.DataFrame) -> str:
+    return table.to_csv(index=False, float_format="%.6g", lineterminator="\n")

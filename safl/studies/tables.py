@@ -1,0 +1,109 @@
+"""The papers' tables: means over seeds, with the published value beside each of ours."""
+
+import pandas as pd
+
+from safl.analysis.metrics import Runs, over_seeds, time_column
+from safl.files import resource
+from safl.learning.catalog import CIFAR10, DATASETS, MNIST, MNIST_5K
+
+_KEYS = ["dataset_name", "data_distribution", "num_clients", "number_slow", "strategy"]
+
+
+def with_published(
+    runs: Runs, paper: str, targets: tuple[float, ...] = (0.5, 0.58)
+) -> pd.DataFrame:
+    """Our means with `published_` columns, and in `published_on` the data that those are from.
+
+    Runs on mnist-5k stand beside the preprint's MNIST and the article's CIFAR-10.
+    """
+    ours = over_seeds(runs.summary(targets))
+    stand_in = {MNIST_5K: MNIST if paper == "preprint" else CIFAR10}
+    return _beside(ours, ours.assign(dataset_name=ours["dataset_name"].replace(stand_in)), paper)
+
+
+def _beside(ours: pd.DataFrame, wanted: pd.DataFrame, paper: str) -> pd.DataFrame:
+    published = pd.read_csv(resource("data/published") / f"{paper}.csv")
+    keys = [key for key in _KEYS if key in published]
+    theirs = wanted[keys].merge(published, how="left").drop(columns=keys).add_prefix("published_")
+    titles = {name: spec.title for name, spec in DATASETS.items()}
+    return ours.join(theirs).assign(
+        data=ours["dataset_name"].map(titles), published_on=wanted["dataset_name"].map(titles)
+    )
+
+
+def _show(table: pd.DataFrame, labels: list[str], metrics: list[str]) -> pd.DataFrame:
+    """The labels, then each metric and, where there is one, its published value."""
+    columns = [*labels, "strategy", "seeds"]
+    for metric in metrics:
+        columns += [name for name in (metric, f"published_{metric}") if name in table]
+    return table[columns]
+
+
+def preprint_rounds(runs: Runs) -> pd.DataFrame:
+    """Round lengths and updates per round, beside the authors' logs."""
+    metrics = ["round_seconds", "fewest_updates", "most_updates"]
+    return _show(with_published(runs, "preprint"), ["data", "published_on", "number_slow"], metrics)
+
+
+def preprint_efficiency(runs: Runs) -> pd.DataFrame:
+    """Tables 3 and 4. Our ratio to each cell is `loss_drop_ratio` divided by `time_ratio`."""
+    table = with_published(runs, "preprint")
+    theirs = table["published_first_loss"] - table["published_final_loss"]
+    table = table.assign(
+        ratio=table["loss_drop_per_second"] / table["published_loss_drop_per_second"],
+        loss_drop_ratio=(table["first_loss"] - table["final_loss"]) / theirs,
+        time_ratio=table["total_seconds"] / table["published_total_seconds"],
+    )
+    metrics = ["loss_drop_per_second", "ratio", "loss_drop_ratio", "time_ratio"]
+    metrics += ["total_seconds", "final_loss"]
+    return _show(table, ["data", "published_on", "number_slow"], metrics)
+
+
+def efficiency(runs: Runs, targets: tuple[float, ...]) -> pd.DataFrame:
+    """The article's table. Each `_n` counts the seeds that reached that target."""
+    metrics = ["final_loss_per_second", "final_accuracy", "final_accuracy_sd", "best_accuracy"]
+    for target in targets:
+        metrics += [time_column(target), f"{time_column(target)}_n"]
+    metrics += ["accuracy_at_15s", "accuracy_at_25s"]
+    labels = ["data", "published_on", "data_distribution", "number_slow"]
+    table = _show(with_published(runs, "article", targets), labels, metrics)
+    return table.drop(columns=[name for name in table if _is_empty_quote(table[name])])
+
+
+def _is_empty_quote(column: pd.Series) -> bool:
+    return str(column.name).startswith("published_") and column.isna().all()
+
+
+def scheduler(runs: Runs) -> pd.DataFrame:
+    """A fleet of another size stands beside the published row with the nearest shares of N."""
+    ours = over_seeds(runs.summary())
+
+    def even_share_of_20(column: str, lowest: int, highest: int) -> pd.Series:
+        return (
+            (2 * (10 * ours[column] / ours["num_clients"]).round())
+            .clip(lowest, highest)
+            .astype(int)
+        )
+
+    degrees = even_share_of_20("semiasync_deg", 8, 20).map("M = {}".format)
+    wanted = ours.assign(
+        dataset_name=CIFAR10,
+        data_distribution="iid",
+        num_clients=20,
+        number_slow=even_share_of_20("number_slow", 0, 10),
+        strategy=degrees.where(ours["name"] != "FedAvg", "FedAvg"),
+    )
+    table = _beside(ours, wanted, "article")
+    table["published_for"] = (
+        wanted["number_slow"].map("{} of 20 slow, ".format) + wanted["strategy"]
+    )
+    metrics = ["published_for", "polling_calls", "overhead_pct", "server_cpu_pct"]
+    return _show(table, ["num_clients", "number_slow"], [*metrics, "replies_per_second"])
+
+
+def ours(runs: Runs, metrics: list[str], targets: tuple[float, ...] = ()) -> pd.DataFrame:
+    """Metrics for which the papers publish no table."""
+    table = over_seeds(runs.summary(targets))
+    labels = [name for name in ("data_distribution", "proximal_mu") if table[name].nunique() > 1]
+    times = [time_column(target) + suffix for target in targets for suffix in ("", "_n")]
+    return _show(table, [*labels, "number_slow"], [*metrics, *times])
