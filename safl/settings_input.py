@@ -24,7 +24,7 @@ def key_values(arguments: list[str]) -> list[tuple[str, Any]]:
     """One argument may hold several pairs, as `flwr run --run-config` takes them."""
     pairs = []
     for argument in arguments:
-        for word in shlex.split(argument) if argument.count("=") > 1 else [argument]:
+        for word in _words(argument) if argument.count("=") > 1 else [argument]:
             key, equals, value = word.partition("=")
             if not (equals and key.strip() and value.strip()):
                 raise SaflError(f"Expected key=value, with no spaces around the =, not {word!r}.")
@@ -42,6 +42,13 @@ def read_settings(path: Path) -> dict[str, Any]:
     # YAML keeps the last of two equal keys, which would hide a mistake.
     by_field_name((key.value, None) for key, _ in yaml.compose(content, yaml.SafeLoader).value)
     return by_field_name(settings.items())
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise SaflError(f"Could not split {text!r} into settings: {error}.") from None
 
 
 def _parse(text: str | bytes, what: str) -> Any:

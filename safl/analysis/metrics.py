@@ -57,7 +57,7 @@ class Runs(list[Run]):
 
     def join(self, table_of: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
         settings = pd.DataFrame([_settings(run) for run in self])
-        varying = [name for name in settings if settings[name].astype(str).nunique() > 1]
+        varying = [name for name in settings if settings[name].nunique(dropna=False) > 1]
         labels = settings[list(dict.fromkeys([*SETTINGS, "strategy", *varying]))]
         tables = [table_of(run) for run in self]
         labels = labels.loc[labels.index.repeat([len(table) for table in tables])]

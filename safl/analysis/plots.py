@@ -33,9 +33,11 @@ def timeline(runs: Runs) -> Plot:
     figure, axes = panels(len(runs), columns=1, size=(6.2, 1.9), sharex=True)
     kinds = {"on time": COLOURS[0], "used in a later round": COLOURS[1]}
     for panel, run in zip(axes, runs, strict=True):
-        tasks, experiment = run.updates, run.experiment
+        tasks, experiment = run.updates.query("outcome == 'aggregated'"), run.experiment
         colours = [list(kinds.values())[late] for late in (tasks["staleness"] > 0).astype(int)]
-        panel.barh(tasks["client"], tasks["duration"], 0.7, tasks["sent_at"], color=colours)
+        panel.barh(
+            tasks["client"], tasks["duration"], 0.7, tasks["sent_at"], color=colours, ec="white"
+        )
         panel.vlines(run.rounds["time"], -0.6, experiment.num_clients - 0.4, "black", lw=0.8)
         name = experiment.name + (
             "" if experiment.name == "FedAvg" else f", M = {experiment.degree}"
@@ -60,17 +62,26 @@ def curves(runs: Runs, metric: str, by_mu: bool = False) -> Plot:
     line = rounds["proximal_mu"].map("μ = {:g}".format) if by_mu else rounds["strategy"]
     title = _panel_titles(rounds) + (", " + rounds["strategy"] if by_mu else "")
     colours = ordered_colours(line)
+    # Later lines are thinner, so that lines with the same schedule all show.
+    widths = dict(zip(line.unique(), np.linspace(2.6, 0.9, line.nunique()), strict=True))
     figure, axes = panels(title.nunique(), sharey=True)
     for panel, (name, shown) in zip(axes, rounds.groupby(title, sort=False), strict=True):
         for label, points in shown.groupby(line, sort=False):
             seeds = points.groupby("round")
             time, values = seeds["time"].mean(), seeds[metric]
             dashes = (3, 2) if label == "FedAvg" else ()
-            panel.plot(time, values.mean(), color=colours[label], dashes=dashes, label=label)
+            panel.plot(
+                time,
+                values.mean(),
+                color=colours[label],
+                lw=widths[label],
+                dashes=dashes,
+                label=label,
+            )
             panel.fill_between(
                 time, values.min(), values.max(), color=colours[label], alpha=0.15, lw=0
             )
-        panel.set(title=name, xlabel="Time (s)", xlim=(0, None))
+        panel.set(title=name, xlabel="Time (s)", xlim=(0, 1.03 * rounds["time"].max()))
     label_rows(axes, LABELS[metric])
     shared_legend(figure, axes)
     return Plot(figure, rounds[[*_SETTING, "run_id", "round", "time", metric]])
@@ -94,12 +105,13 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
             style="line",
             palette={name: tuple(colours[name]) for name in summary["line"]},
             markers=True,
+            clip_on=False,
             dashes=False,
             errorbar=("pi", 100),
             ax=panel,
         )
         panel.set(xlabel="M (replies that end a round)", ylabel=LABELS[metric])
-        panel.set_ylim(bottom=min(0, panel.get_ylim()[0]))
+        panel.set_ylim(0, 1.08 * max(summary[metric].max(), 1e-9))
         panel.tick_params(axis="x", labelsize=7.5)
     shared_legend(figure, axes)
     return Plot(figure, summary[[*_SETTING, "run_id", *metrics]])
@@ -113,7 +125,7 @@ def participation(runs: Runs) -> Plot:
 def staleness(runs: Runs) -> Plot:
     """Each round's summed staleness, by M."""
     return _heatmaps(
-        runs.join(staleness_by_round), "round", "staleness", "Summed staleness (rounds)"
+        runs.join(staleness_by_round), "round", "staleness", "Summed staleness\n(rounds)"
     )
 
 

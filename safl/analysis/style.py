@@ -16,17 +16,17 @@ LABELS = {
     "accuracy": "Accuracy (fraction correct)",
     "loss": "Loss (cross-entropy, nats)",
     "round_seconds": "Round length (s)",
-    "slow_update_share": "Slow clients' share of updates",
-    "jain_index": "Jain's index of participation",
-    "idle_share_fast": "Fast clients' idle share of the run",
-    "idle_share_slow": "Slow clients' idle share of the run",
+    "slow_update_share": "Slow clients' share\nof updates",
+    "jain_index": "Jain's index",
+    "idle_share_fast": "Fast clients' idle time\n(share of the run)",
+    "idle_share_slow": "Slow clients' idle time\n(share of the run)",
     "total_staleness": "Total staleness (rounds)",
     "oldest_update": "Oldest update (rounds)",
-    "peak_round_staleness": "Peak staleness of a round (rounds)",
+    "peak_round_staleness": "Highest sum in\none round (rounds)",
     "polling_calls": "Polling calls (per run)",
-    "overhead_pct": "Time in pulls (% of waiting)",
-    "server_cpu_pct": "Server CPU (% of waiting)",
-    "replies_per_second": "Replies per second of waiting",
+    "overhead_pct": "Time in pulls\n(% of waiting)",
+    "server_cpu_pct": "Server CPU\n(% of waiting)",
+    "replies_per_second": "Replies per second\nof waiting",
 }
 SPLITS = {"iid": "IID", "dirichlet": "Dirichlet"}
 COLOURS = sns.color_palette("colorblind")
@@ -45,7 +45,7 @@ def paper_style() -> Iterator[None]:
 
 
 def panels(
-    count: int, columns: int = 3, size: tuple[float, float] = (2.9, 2.4), **sharing: Any
+    count: int, columns: int = 3, size: tuple[float, float] = (2.9, 2.6), **sharing: Any
 ) -> tuple[Figure, list[Axes]]:
     columns = min(columns, 2 if count == 4 else count)
     rows = math.ceil(count / columns)
@@ -66,7 +66,7 @@ def label_rows(axes: list[Axes], label: str) -> None:
 def ordered_colours(names: Iterable[str]) -> dict[str, Any]:
     """Dark to light in the order given, as M and the slow count are ordered. FedAvg is black."""
     ordered = [name for name in dict.fromkeys(names) if name != "FedAvg"]
-    steps = [0.12 + 0.76 * index / max(len(ordered) - 1, 1) for index in range(len(ordered))]
+    steps = [0.08 + 0.7 * index / max(len(ordered) - 1, 1) for index in range(len(ordered))]
     return dict(zip(ordered, mpl.colormaps["viridis"](steps), strict=True)) | {"FedAvg": "black"}
 
 

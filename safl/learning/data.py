@@ -128,8 +128,9 @@ def _decode(source: str, spec: DatasetSpec) -> tuple[dict[str, Examples], bool]:
             splits[split] = Examples(images, np.array(rows["label"][:], dtype=np.int64))
     except Exception as error:  # the hub, Arrow and Pillow each raise kinds of their own
         raise SaflError(
-            f"Could not load {spec.title} from {source}: {error}. Connect to huggingface.co, set "
-            "SAFL_DATA_DIR to a folder with a copy (see docs/data.md), or use mnist-5k."
+            f"Could not load {spec.title} from {source}. Connect to huggingface.co, set "
+            "SAFL_DATA_DIR to a folder with a copy (see docs/data.md), or use mnist-5k. "
+            f"The cause: {error}"
         ) from error
     if not np.array_equal(np.sort(splits["train"].labels), spec.sorted_labels()):
         raise SaflError(

@@ -38,7 +38,7 @@ class Run(Tables):
     def data_title(self) -> str:
         title, data = self.experiment.dataset.title, self.provenance["data"]
         if data is None:
-            return f"no training, shard sizes of {title}"
+            return f"no training, sizes as for {title}"
         return f"{title} (lossy JPEG copy)" if data["lossy"] else title
 
     def save(self, folder: Path | str) -> None:
@@ -108,4 +108,4 @@ def _shortest(value: float) -> str:
 
 
 def _read_table(path: Path, columns: dict[str, str]) -> pd.DataFrame:
-    return tidy(pd.read_csv(path, usecols=list(columns), float_precision="round_trip"), columns)
+    return tidy(pd.read_csv(path, usecols=list(columns)), columns)

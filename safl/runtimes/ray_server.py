@@ -6,6 +6,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
@@ -24,6 +25,7 @@ _WARM_UP_TIMEOUT_SECONDS = 600
 def serve(parent: Connection, num_clients: int) -> None:
     if not Path("~/ray_bootstrap_config.yaml").expanduser().exists():
         raise RuntimeError("Ray would probe cloud metadata addresses. Use ray_session to start it.")
+    import ray
     from flwr.simulation import run_simulation
 
     server_app = ServerApp()
@@ -41,23 +43,17 @@ def serve(parent: Connection, num_clients: int) -> None:
                 parent.send(error)
 
     allow_concurrent_clients(num_clients)
-    # Ray is told of a core for each client, so that sleeping clients hold nobody up.
-    # With no TPU declared, it does not ask a cloud for their type either.
-    init_args = {
-        "address": "local",
-        "num_cpus": num_clients,
-        "num_gpus": 0,
-        "resources": {"TPU": 0},
-    }
-    run_simulation(
-        server_app,
-        ray_client.app,
-        num_clients,
-        backend_config={
-            "client_resources": {"num_cpus": 1, "num_gpus": 0},
-            "init_args": {**init_args, "_temp_dir": str(Path.home() / "ray")},  # type: ignore[dict-item]
-        },
+    # Started here, since Flower's start discards the workers that Ray has prepared.
+    ray.init(
+        address="local",
+        num_cpus=num_clients,  # so that sleeping clients hold nobody up
+        num_gpus=0,
+        resources={"TPU": 0},  # or it asks a cloud about the TPUs that it finds
+        include_dashboard=False,
+        _temp_dir=str(Path.home() / "ray"),
     )
+    one_core: Any = {"client_resources": {"num_cpus": 1, "num_gpus": 0}}
+    run_simulation(server_app, ray_client.app, num_clients, backend_config=one_core)
 
 
 def _warm_up(grid: Grid, num_clients: int, config: ConfigRecord) -> None:

@@ -25,8 +25,8 @@ Play = Callable[[Experiment, Data | None, OnRound], SemiAsyncResult]
 
 
 def check_memory(experiment: Experiment) -> None:
-    """Each client is a process: about 0.2 GB, or 0.5 GB with torch."""
-    needed = experiment.num_clients * (0.5 if experiment.train else 0.2)
+    """Each client is a process: about 0.25 GB, or 0.7 GB with torch."""
+    needed = experiment.num_clients * (0.7 if experiment.train else 0.25)
     if needed > (available := psutil.virtual_memory().available / 1e9):
         raise SaflError(
             f"runtime=ray needs about {needed:.0f} GB for {experiment.num_clients} clients, and "
@@ -47,7 +47,7 @@ def ray_session(num_clients: int) -> Iterator[Play]:
         with log_file.open("w") as log, theirs:
             child = subprocess.Popen(
                 [sys.executable, "-m", "safl.runtimes.ray_server", *arguments],
-                env=guarded_ray_environment(Path(home)) | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=guarded_ray_environment(Path(home)) | _import_path(Path(home)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -75,3 +75,9 @@ def ray_session(num_clients: int) -> Iterator[Play]:
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
             ours.close()
+
+
+def _import_path(home: Path) -> dict[str, str]:
+    """Ours, but hiding an optional part of Jupyter that costs each Ray process a second."""
+    (home / "rfc3987_syntax.py").write_text("raise ImportError\n")
+    return {"PYTHONPATH": os.pathsep.join([str(home), *sys.path])}

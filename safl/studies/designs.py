@@ -129,7 +129,7 @@ def _quick() -> dict[str, Design]:
     def thinned(name: str, settings: dict[str, Any], **axes: Any) -> Design:
         # The paper's rate of 0.05 is unstable on shards this small.
         base = paper[name].base.replace(learning_rate=0.03, **settings)
-        small: dict[str, Any] = {"datasets": (MNIST_5K,), "seeds": 2, "targets": (0.5, 0.7)}
+        small: dict[str, Any] = {"datasets": (MNIST_5K,), "seeds": 2, "targets": (0.5,)}
         return replace(paper[name], base=base, **small | axes)
 
     rounds = {"num_server_rounds": 20}

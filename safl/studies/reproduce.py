@@ -40,7 +40,8 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
 
     out = options.out_folder(profile).resolve()
     (out / "notebooks").mkdir(parents=True, exist_ok=True)
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+    for talkative in ("papermill", "asyncio"):  # the latter prints a traceback after Ctrl-C
+        logging.getLogger(talkative).setLevel(logging.CRITICAL)
     os.environ.update(options.as_environment())
     for number, (name, source) in enumerate(sources.items(), start=1):
         print(f"[{number}/{len(sources)}] {name}", flush=True)
@@ -66,6 +67,8 @@ def _execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
     except papermill.PapermillExecutionError as error:
         if error.ename in ("SaflError", "NewerFormatError"):
             raise SaflError(f"{source.stem}: {error.evalue}") from None
+        if error.ename == "KeyboardInterrupt":  # Ctrl-C is passed on to the kernel
+            raise KeyboardInterrupt from None
         raise
     # Without timings and progress bars, the same results give the same file.
     notebook.metadata.pop("papermill")

@@ -1,0 +1,31 @@
+"""Writes docs/settings.md from the definition of Experiment."""
+
+import json
+
+from safl.experiment import Experiment, kebab
+from safl.files import resource
+
+INTRODUCTION = """\
+# Settings
+
+One vocabulary: kebab-case in files and commands, and snake_case in `safl.Experiment(...)`. An
+unknown key is an error that names the nearest one. `experiment.replace(...)` makes a changed copy.
+`scripts/write_settings_page.py` writes this page.
+
+| Setting | Default | Meaning |
+|---|---|---|
+"""
+
+
+def page():
+    rows = []
+    for name, field in Experiment.model_fields.items():
+        default = (
+            "" if field.default_factory or field.default is None else json.dumps(field.default)
+        )
+        rows.append(f"| `{kebab(name)}` | {default.strip(chr(34))} | {field.description} |\n")
+    return INTRODUCTION + "".join(rows)
+
+
+if __name__ == "__main__":
+    resource("docs/settings.md").write_text(page(), encoding="utf-8")

@@ -1,0 +1,160 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import safl
+from safl.learning import training
+from safl.runs.fingerprint import _outcome
+from safl.runs.store import Store
+from tests.helpers import still_running, wait_until
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """The experiments that sweeps in this process train."""
+    module, trained = sys.modules[safl.sweep.__module__], []
+    play = module.play_virtually
+
+    def noting(experiment, data, *rest):
+        trained.extend([experiment] if data else [])
+        return play(experiment, data, *rest)
+
+    monkeypatch.setattr(module, "play_virtually", noting)
+    yield trained
+    _outcome.cache_clear()
+
+
+def same_tables(first, second):
+    return first.rounds.equals(second.rounds) and first.updates.equals(second.updates)
+
+
+def test_workers_change_neither_tables_nor_weights(tiny):
+    alone, shared = safl.run(tiny, workers=1), safl.run(tiny, workers=2)
+    assert same_tables(alone, shared)
+    assert alone.arrays == shared.arrays
+    swept = safl.sweep(tiny, run_id=[1, 2], store=None, workers=2)
+    assert same_tables(alone, swept[0])
+    assert not same_tables(alone, swept[1])
+    assert swept.rounds["run_id"].tolist() == [1, 1, 1, 2, 2, 2]
+
+
+def test_a_stored_run_is_reused_whole_until_fresh_is_asked(tiny, tmp_path, trainings):
+    (first,), (second,) = (safl.sweep(tiny, store=tmp_path) for _ in range(2))
+    assert len(trainings) == 1
+    assert same_tables(first, second)
+    fresh = Store(tmp_path, fresh_since=time.time())
+    safl.sweep(tiny, store=fresh)
+    safl.sweep(tiny, store=fresh)
+    assert len(trainings) == 2
+
+
+def test_runs_with_the_same_order_train_once_and_equal_their_own_training(tiny, trainings):
+    runs = safl.sweep(tiny.replace(name="FedAvg"), number_slow=[0, 2, 8], store=None)
+    assert len(trainings) == 1
+    assert all(same_tables(run, safl.run(run.experiment)) for run in runs[1:])
+
+
+def test_a_diverged_run_lends_its_numbers_to_no_other(tiny, trainings):
+    diverging = tiny.replace(name="FedAvg", learning_rate=1e12, num_server_rounds=1)
+    runs = safl.sweep(diverging, number_slow=[0, 8], store=None)
+    assert len(trainings) == 2
+    assert set(runs.updates["outcome"]) == {"not_finite"}
+
+
+def slower_fleet(monkeypatch, folder):
+    monkeypatch.setattr("safl.fleet.TwoSpeedFleet.__call__", lambda self, client, task: 2 + client)
+
+
+def other_momentum(monkeypatch, folder):
+    monkeypatch.setattr(training, "MOMENTUM", 0.89)
+    _outcome.cache_clear()
+
+
+def other_data(monkeypatch, folder):
+    about = json.loads((folder / "run.json").read_text())
+    about["data"]["fingerprint"] = "0" * 16
+    (folder / "run.json").write_text(json.dumps(about))
+
+
+def damage(monkeypatch, folder):
+    (folder / "rounds.csv").write_text("")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (slower_fleet, "schedule has changed"),
+        (other_momentum, "other numbers"),
+        (other_data, "another copy of the data"),
+        (damage, "damaged"),
+    ],
+)
+def test_an_outdated_run_is_never_reused(change, reason, tiny, tmp_path, trainings, monkeypatch):
+    tiny = tiny.replace(num_server_rounds=1)
+    safl.sweep(tiny, store=tmp_path)
+    change(monkeypatch, Store(tmp_path).folder(tiny))
+    with pytest.raises(safl.SaflError, match=f"{reason}.*FRESH=1"):
+        safl.sweep(tiny, store=Store(tmp_path, precious=True))
+    assert len(trainings) == 1
+    safl.sweep(tiny, store=tmp_path)
+    assert len(trainings) == 2
+
+
+def test_a_newer_format_is_left_alone(tiny, tmp_path):
+    schedule = tiny.replace(train=False)
+    safl.sweep(schedule, store=tmp_path)
+    file = Store(tmp_path).folder(schedule) / "run.json"
+    file.write_text('{"format": 99}')
+    with pytest.raises(safl.SaflError, match="Upgrade safl"):
+        safl.sweep(schedule, store=tmp_path)
+    assert file.read_text() == '{"format": 99}'
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        ({"semiasync_deg": [2, 9]}, "more than num-clients"),
+        ({"batch_size": [32, 600], "data_distribution": ["dirichlet"]}, "smaller batch"),
+        ({"dataset_name": ["mnist-5k", "mnist"]}, "does not exist"),
+        ({"seeds": [1]}, "Unknown setting 'seeds'"),
+        ({"name": "FedAvg"}, "list of values"),
+        ({"run_id": []}, "0 run_id"),
+        ({"run_id": range(10**12)}, "1 to 100,000 runs"),
+    ],
+)
+def test_bad_sweeps_stop_before_any_training(axes, message, tiny, tmp_path, trainings, monkeypatch):
+    monkeypatch.setenv("SAFL_DATA_DIR", str(tmp_path))
+    with pytest.raises(safl.SaflError, match=message):
+        safl.sweep(tiny, store=None, workers=1, **axes)
+    assert trainings == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_sweep_leaves_no_worker_and_goes_on(stop, tiny, tmp_path, trainings):
+    code = (
+        "import signal, safl; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"safl.sweep(safl.{tiny!r}, run_id=range(200), store={str(tmp_path)!r}, workers=2)"
+    )
+    sweeping = subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL)
+    try:
+        wait_until(lambda: any(tmp_path.glob("mnist*")))
+        workers = psutil.Process(sweeping.pid).children(recursive=True)
+        os.kill(sweeping.pid, stop)
+        sweeping.wait(60)
+    finally:
+        with suppress(ProcessLookupError):
+            sweeping.kill()
+    wait_until(lambda: not still_running(workers), seconds=20)
+
+    done = [safl.Run.load(folder).experiment.run_id for folder in tmp_path.glob("mnist*")]
+    missing = min(set(range(200)) - set(done))
+    runs = safl.sweep(tiny, run_id=[*done, missing], store=tmp_path, workers=1)
+    assert [experiment.run_id for experiment in trainings] == [missing]
+    assert same_tables(runs[0], safl.run(runs[0].experiment))

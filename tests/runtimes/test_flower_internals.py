@@ -1,0 +1,26 @@
+"""These fail when a private name that safl relies on moves."""
+
+import inspect
+
+from flwr.app import Message, RecordDict
+from flwr.server.superlink.fleet.vce import vce_api
+from flwr.superlink.grid import HttpGrid, InMemoryGrid
+
+from safl.runtimes import flower_internals
+
+
+def test_messages_can_be_made_and_numbered_outside_a_server_app():
+    run_id = flower_internals.claim_server_identity()
+    message = Message(RecordDict(), flower_internals.FIRST_NODE_ID, "train")
+    flower_internals.set_message_id(message, "7")
+    assert (message.metadata.run_id, message.metadata.message_id) == (run_id, "7")
+    assert message.metadata.src_node_id < flower_internals.FIRST_NODE_ID
+
+
+def test_the_simulation_grid_is_recognised():
+    assert flower_internals.is_simulation(object.__new__(InMemoryGrid))
+    assert not flower_internals.is_simulation(object.__new__(HttpGrid))
+
+
+def test_the_engine_still_makes_the_pool_that_is_widened():
+    assert "with ThreadPoolExecutor() as" in inspect.getsource(vce_api.run_api)

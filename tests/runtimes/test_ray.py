@@ -1,0 +1,81 @@
+"""One real Ray for all of these, started by ray_session, which applies the network guard."""
+
+import ipaddress
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import safl
+from safl.learning.data import load_data
+from safl.runtimes.ray_session import ray_session
+from tests.helpers import still_running, wait_until
+
+CLIENTS = 7  # one more than Flower's engine runs at once on two cores
+REPLAYED = safl.Experiment(
+    dataset_name="mnist-5k",
+    runtime="ray",
+    train=False,
+    num_clients=CLIENTS,
+    number_slow=1,
+    semiasync_deg=6,
+    num_server_rounds=3,
+    fast_compute_seconds=0.2,
+    slow_sleep_seconds=2,
+)
+TRAINED = REPLAYED.replace(train=True, name="FedAvg", number_slow=0, num_server_rounds=2)
+
+
+@pytest.fixture(scope="module")
+def ray():
+    others = set(psutil.Process().children(recursive=True))
+    with ray_session(CLIENTS) as play:
+        replayed = play(REPLAYED, None, lambda: None)
+        trained = play(TRAINED, load_data("mnist-5k"), lambda: None)
+        processes = still_running(set(psutil.Process().children(recursive=True)) - others)
+        sockets = [socket for process in processes for socket in process.net_connections("inet")]
+        # Ray's actors overwrite their environment with their title, so ask its daemons.
+        daemons = [p for p in processes if p.name() in ("gcs_server", "raylet")]
+        environments = [process.environ() for process in daemons]
+        guards = [Path(env["HOME"], "ray_bootstrap_config.yaml").exists() for env in environments]
+    return SimpleNamespace(**locals())
+
+
+def test_slow_clients_really_wait_as_long_as_the_fleet_says(ray):
+    virtual = safl.run(REPLAYED.replace(runtime="virtual")).updates
+    both = virtual.merge(ray.replayed.updates, on=["client", "sent_round"]).query("sent_round == 1")
+    assert len(both) == CLIENTS
+    assert (both["duration_y"] >= both["duration_x"] - 1e-5).all()
+    assert ray.replayed.updates.query("client == 0")["duration"].min() > 2
+    assert set(ray.replayed.updates["outcome"]) == {"aggregated"}
+    assert (ray.replayed.rounds[["polls", "pull_seconds"]] > 0).all(axis=None)
+
+
+def test_it_trains_the_same_model_as_the_virtual_clock(ray):
+    virtual = safl.run(TRAINED.replace(runtime="virtual"))
+    assert ray.trained.rounds["loss"].tolist() == pytest.approx(virtual.rounds["loss"], abs=0.02)
+    assert ray.trained.rounds["evaluated_clients"].tolist() == [CLIENTS] * 2
+
+
+def test_ray_is_guarded_and_on_loopback(ray):
+    assert ray.guards == [True, True]
+    for environment in ray.environments:
+        assert environment["HOME"] != os.environ["HOME"]
+        assert (
+            environment["RAY_USAGE_STATS_ENABLED"] == environment["FLWR_TELEMETRY_ENABLED"] == "0"
+        )
+    ends = [end.ip for socket in ray.sockets for end in (socket.laddr, socket.raddr) if end]
+    assert ends
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in ends)
+
+
+def test_nothing_is_left_behind(ray):
+    wait_until(lambda: not still_running(ray.processes), seconds=10)
+    assert not Path(ray.environments[0]["HOME"]).exists()
+
+
+def test_a_fleet_too_large_for_memory_is_refused_before_ray_starts():
+    with pytest.raises(safl.SaflError, match="GB for 25000 clients"):
+        safl.run(safl.Experiment(runtime="ray", num_clients=25_000))

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+
+from safl.cli import main
+from safl.files import resource
+from safl.studies.reproduce import NOTEBOOKS
+from tests.nbval_numbers import differences
+
+FOLDER = resource("notebooks")
+
+
+def test_reproduce_runs_every_notebook():
+    assert {path.stem for path in FOLDER.glob("*.ipynb")} == set(NOTEBOOKS)
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_notebook_is_committed_executed_and_papermill_sees_its_parameters(name):
+    path = FOLDER / f"{name}.ipynb"
+    code = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert all(cell.execution_count for cell in code)  # nbval compares nothing in an unrun cell
+    assert not any("injected-parameters" in cell.metadata.get("tags", []) for cell in code)
+    assigned = {}
+    exec(code[0].source, {}, assigned)
+    assert papermill.inspect_notebook(path).keys() == assigned.keys()
+
+
+def test_parameters_reach_the_figures(tmp_path, capsys):
+    words = ["staleness", "seeds=1", "rounds=4", "degrees=[3]", "settings={num-clients: 5}"]
+    assert main(["reproduce", *words, "--out", str(tmp_path)]) == 0
+    assert "PROFILE=paper" in capsys.readouterr().out
+    numbers = pd.read_csv(tmp_path / "staleness_by_round_data.csv")
+    assert (set(numbers["strategy"]), numbers["round"].max()) == ({"M = 3", "FedAvg"}, 4)
+    for name in ["staleness_by_round.png", "staleness_by_round.pdf", "staleness_summary.csv"]:
+        assert (tmp_path / name).stat().st_size
+    assert "5 clients; virtual clock; 1 seed" in (tmp_path / "staleness_summary.md").read_text()
+
+
+def test_tolerances():
+    stored = "time,accuracy\n1.5,0.80\n"
+    assert not differences("time,accuracy\n1.5,0.81\n", stored)
+    assert differences("time,accuracy\n1.5,0.90\n", stored) == ["accuracy, row 0: 0.8 is now 0.9"]
+    assert differences("time,accuracy\n1.501,0.80\n", stored)
+    assert not differences("time,accuracy\n9,0.1\n", stored, shape_only=True)
+    assert differences("time\n1.5\n", stored, shape_only=True)
+
+
+def test_nbval_fails_when_one_stored_accuracy_changes(tmp_path):
+    source = f"""
+import os, safl
+from safl.analysis import plots
+from safl.studies.options import Options
+from safl.studies.study import Study
+os.environ.update(Options(out={str(tmp_path)!r}).as_environment())
+experiment = safl.Experiment(dataset_name="mnist-5k", num_server_rounds=3)
+runs = safl.sweep(experiment, store={str(tmp_path)!r})
+Study("small", "quick").figure("accuracy", plots.curves, runs, "accuracy")
+"""
+    path = tmp_path / "small.ipynb"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    papermill.execute_notebook(
+        notebook, path, kernel_name="python3", language="python", progress_bar=False
+    )
+    (file,) = tmp_path.glob("mnist*/rounds.csv")
+    rounds = pd.read_csv(file)
+    rounds.loc[1, "accuracy"] += 0.1
+    rounds.to_csv(file, index=False)
+
+    options = [
+        "-c",
+        resource("pyproject.toml"),
+        "--nbval",
+        "--nbval-current-env",
+        "-pno:cacheprovider",
+    ]
+    nbval = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, path], capture_output=True, text=True
+    )
+    assert nbval.returncode == 1
+    assert [line.split(":")[0] for line in nbval.stdout.splitlines() if " is now " in line][:1] == [
+        "accuracy, row 1"
+    ]
