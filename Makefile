@@ -1,4 +1,5 @@
 # make reproduce [PROFILE=paper] [FRESH=1] [STORED_ONLY=1] [ARGS="fairness seeds=3"]
+# make simulate | deploy [RUN_CONFIG="semiasync-deg=8 dataset-name='ylecun/mnist'"] [OUT=folder]
 PROFILE ?= quick
 PYTHON ?= python3
 
@@ -11,7 +12,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 endif
 
-.PHONY: reproduce test lab install notebooks constraints
+.PHONY: reproduce test lab simulate deploy install notebooks constraints
 
 reproduce: $(INSTALLED)
 	@$(BIN)/safl reproduce --profile $(PROFILE) $(if $(filter-out 0,$(FRESH)),--fresh) \
@@ -26,6 +27,12 @@ test: $(INSTALLED)
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None \
 		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks/tour.ipynb
+
+# `flwr run` on a private SuperLink: with Flower's Ray simulation, or with a SuperNode per client.
+simulate: RUNTIME = flwr-ray
+deploy: RUNTIME = supernodes
+simulate deploy: $(INSTALLED)
+	@$(BIN)/safl run runtime=$(RUNTIME) $${RUN_CONFIG:+"$$RUN_CONFIG"} --out "$${OUT:-safl-runs/$@}"
 
 install: $(INSTALLED)
 

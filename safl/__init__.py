@@ -8,6 +8,7 @@ from safl.privacy import turn_off_telemetry
 turn_off_telemetry()
 
 if TYPE_CHECKING:
+    from safl.analysis.replay import replay as replay
     from safl.errors import SaflError as SaflError
     from safl.experiment import Experiment as Experiment
     from safl.fleet import delay_mod as delay_mod
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from safl.runtimes.virtual import VirtualGrid as VirtualGrid
     from safl.strategies.fedproxsasync import FedProxSaSync as FedProxSaSync
     from safl.strategies.fedsasync import FedSaSync as FedSaSync
+    from safl.strategies.semiasync import SemiAsync as SemiAsync
 
 # Loaded on first use, so that a ServerApp does not pay for torch, Ray or plotting.
 _MODULES = {
@@ -27,10 +29,12 @@ _MODULES = {
     "FedProxSaSync": "strategies.fedproxsasync",
     "FedSaSync": "strategies.fedsasync",
     "IidPartitioner": "partitioners",
+    "SemiAsync": "strategies.semiasync",
     "Run": "runs.record",
     "SaflError": "errors",
     "VirtualGrid": "runtimes.virtual",
     "delay_mod": "fleet",
+    "replay": "analysis.replay",
     "run": "runs.runner",
     "sweep": "runs.sweep",
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import signal
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from safl.errors import SaflError
 def main(arguments: list[str] | None = None) -> int:
     # argparse leaves over the words that follow an option, as in `--out DIR key=value`.
     parsed, more_words = _parser().parse_known_args(arguments)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         if option := next((word for word in more_words if word.startswith("-")), None):
             raise SaflError(f"Unknown option {option}. Give settings as key=value; see --help.")
@@ -33,12 +35,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="{run,reproduce}")
 
     run = commands.add_parser("run", help="run one experiment")
-    run.set_defaults(command=_run, after_interrupt="Nothing was written.")
+    run.set_defaults(command=_run, after_interrupt="The same command goes on from the last round.")
     run.add_argument(
         "words", nargs="*", metavar="[FILE.yaml] key=value", help="see docs/settings.md"
     )
     run.add_argument("--out", type=Path, required=True, help="folder for the tables and the model")
     run.add_argument("--overwrite", action="store_true", help="replace a run in that folder")
+    run.add_argument("--ray-address", help="HOST:PORT of an existing Ray cluster")
 
     redo = commands.add_parser("reproduce", help="regenerate the figures and tables")
     redo.set_defaults(
@@ -60,19 +63,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(parsed: argparse.Namespace) -> None:
     from safl.runs.progress import progress
-    from safl.runs.record import FILES
     from safl.runs.runner import run
     from safl.settings_input import experiment_from
 
     experiment = experiment_from(parsed.words)
-    if not parsed.overwrite and (taken := [name for name in FILES if (parsed.out / name).exists()]):
-        raise SaflError(
-            f"{parsed.out} already has {taken[0]}. Choose another --out, or add --overwrite."
-        )
-    parsed.out.mkdir(parents=True, exist_ok=True)
     with progress("Running", experiment.num_server_rounds, delay=1) as bar:
-        result = run(experiment, on_round=bar.update)
-    result.save(parsed.out)
+        options = {"overwrite": parsed.overwrite, "ray_address": parsed.ray_address}
+        result = run(experiment, out=parsed.out, on_round=bar.update, **options)
+        bar.n = len(result.rounds)
     print(f"{len(result.rounds)} rounds ({result.stop_reason}); data: {result.data_title}.")
     for last in result.rounds.tail(1).itertuples():
         learnt = (
@@ -80,6 +78,9 @@ def _run(parsed: argparse.Namespace) -> None:
         )
         print(f"{last.time:.1f} s on the {result.provenance['clock']} clock{learnt}.")
     print(f"Results are in {parsed.out}")
+    if result.stop_reason not in ("completed", "max_seconds") or not result.rounds["updates"].any():
+        outcomes = result.updates["outcome"].value_counts().to_dict()
+        raise SaflError(f"The run did not train to its end. Its tasks' outcomes: {outcomes}.")
 
 
 def _reproduce(parsed: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -16,6 +17,7 @@ from pydantic import (
 )
 
 from safl.errors import SaflError, unknown
+from safl.fleet_file import FleetSeconds, read_fleet
 from safl.learning.catalog import CIFAR10, DATASETS, SHORT_NAMES, DatasetSpec
 from safl.staleness import RULES
 from safl.strategies.sampling import sample_size
@@ -25,6 +27,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = str | tuple[Annotated[float, Field(ge=0)], ...] | Callable[[int], float]
 
 BASE_SEED = 42
+_INPUT_ONLY = {"fraction_slow", "fleet_file"}  # each sets another, which is the one stored
 MIN_NODES = 2  # Flower's default for the fewest nodes that a round samples
 
 
@@ -32,16 +35,41 @@ def _half_of_a_sample(known: dict[str, Any]) -> int:
     return math.ceil(sample_size(known["num_clients"], known["fraction_train"], MIN_NODES) / 2)
 
 
+def _seconds_in_the_file(known: dict[str, Any]) -> FleetSeconds | None:
+    file = known["fleet_file"]
+    return file and tuple(read_fleet(file, known["node_poll_seconds"]).values())
+
+
 class Experiment(BaseModel):
     """One run's settings. The defaults are the FedSaSync article's."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    # Observed delays. They come first because N follows from them.
+    node_poll_seconds: Seconds = Field(
+        0.0,
+        description="on the virtual clock, how often an idle node looks for work; 3 for SuperNodes",
+    )
+    fleet_file: Path | None = Field(
+        None, description="sets `fleet-seconds` from a CSV file; see fleet.md"
+    )
+    fleet_seconds: tuple[Annotated[tuple[Seconds | None, ...], Field(min_length=1)], ...] | None = (
+        Field(
+            default_factory=_seconds_in_the_file,
+            min_length=1,
+            description="each client's task times, replayed in place of the two speeds",
+        )
+    )
+
     # Data and training
     dataset_name: str = Field(
         CIFAR10, description="`uoft-cs/cifar10`, `ylecun/mnist` or `mnist-5k`"
     )
-    num_clients: int = Field(20, ge=1, description="N")
+    num_clients: int = Field(
+        default_factory=lambda known: len(known["fleet_seconds"] or ()) or 20,
+        ge=1,
+        description="N; by default 20, or the clients in `fleet-file`",
+    )
     data_distribution: Literal["iid", "dirichlet"] = Field(
         "iid", description="`iid` or `dirichlet`"
     )
@@ -83,6 +111,9 @@ class Experiment(BaseModel):
         "(the last repeats) or, in Python, a function",
     )
     max_staleness: int | None = Field(None, ge=0, description="drop replies more rounds late")
+    min_available_nodes: int | None = Field(
+        None, ge=1, description="nodes to wait for before round 1; by default all N"
+    )
     polling_interval: Seconds = Field(0.05, description="seconds between pulls; 0 reacts at once")
     timeout: Seconds = Field(3600.0, gt=0, description="seconds after which a task is abandoned")
     max_seconds: Seconds | None = Field(None, description="stop at this time on the run's clock")
@@ -106,7 +137,9 @@ class Experiment(BaseModel):
     compute_spread: float = Field(0.05, ge=0, le=10, description="σ of a task's log computing time")
     startup_seconds: Seconds = Field(0.0, description="added to each client's first task")
     evaluation_seconds: Seconds = Field(0.0, description="the server's pause after each round")
-    runtime: Literal["virtual", "ray"] = Field("virtual", description="`virtual` or `ray`")
+    runtime: Literal["virtual", "ray", "flwr-ray", "supernodes"] = Field(
+        "virtual", description="`virtual`, `ray`, `flwr-ray` or `supernodes`; see runtimes.md"
+    )
 
     def __init__(self, **settings: Any) -> None:
         try:
@@ -121,8 +154,14 @@ class Experiment(BaseModel):
 
     def settings(self) -> dict[str, Any]:
         """Every setting as plain data, by its kebab-case name."""
-        values = self.model_dump(mode="json", exclude={"fraction_slow"})
+        values = self.model_dump(mode="json", exclude=_INPUT_ONLY)
         return {kebab(name): value for name, value in values.items()}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> "Experiment":
+        """The inverse of `settings`. It opens no file, so the settings may be someone else's."""
+        settings = by_field_name(settings.items())
+        return cls(**{name: value for name, value in settings.items() if name not in _INPUT_ONLY})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Experiment) and self.settings() == other.settings()
@@ -194,6 +233,13 @@ class Experiment(BaseModel):
             self.fraction_slow * clients
         ):
             raise SaflError("number-slow and fraction-slow disagree. Give only one of them.")
+        if (self.min_available_nodes or 0) > clients:
+            raise SaflError(f"min-available-nodes is more than num-clients. Use {clients} or less.")
+        if self.fleet_seconds and (self.number_slow or len(self.fleet_seconds) != clients):
+            raise SaflError(
+                f"The fleet file gives the times of {len(self.fleet_seconds)} clients. Leave out "
+                "num-clients and the slow clients, which follow from it."
+            )
         if 2 * clients > rows:
             raise SaflError(
                 f"{self.dataset.title} has {rows:,} rows, too few for num-clients ({clients}) to "
@@ -220,9 +266,9 @@ def by_field_name(pairs: Any) -> dict[str, Any]:
 
 
 def overruled(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`settings` with `changes`. Either way to count slow clients overrules the other."""
-    slow = {"number_slow", "fraction_slow"}
-    dropped = slow if changes.keys() & slow else set()
+    """`settings` with `changes`. Each way to give slow clients or delays overrules the other."""
+    pairs = ({"number_slow", "fraction_slow"}, {"fleet_seconds", "fleet_file"})
+    dropped = {name for pair in pairs if changes.keys() & pair for name in pair}
     return {name: value for name, value in settings.items() if name not in dropped} | changes
 
 

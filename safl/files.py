@@ -1,17 +1,21 @@
-"""Where files are, and how to write a folder whole or not at all."""
+"""Where files are, and how to write one whole or not at all."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
 
 _PACKAGE = Path(__file__).parent
 _IN_WHEEL = (_PACKAGE / "bundled").is_dir()
 
 
 def resource(name: str) -> Path:
-    """A folder that ships with safl, named as in the checkout."""
+    """A file or folder that ships with safl, named as in the checkout."""
     return (_PACKAGE / "bundled" if _IN_WHEEL else _PACKAGE.parent) / name
 
 
@@ -20,9 +24,24 @@ def workspace() -> Path:
     return Path.cwd() if _IN_WHEEL else _PACKAGE.parent
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("SAFL_CACHE_DIR") or platformdirs.user_cache_dir("safl")).resolve()
+
+
+@contextmanager
+def atomic_file(target: Path) -> Iterator[BinaryIO]:
+    """Yields a draft that replaces `target` on success, so a kill never leaves half of one."""
+    draft = target.with_name(f".{target.name}.draft")
+    with draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(target)
+
+
 @contextmanager
 def atomic_folder(target: Path, replace: bool) -> Iterator[Path]:
-    """Yields a draft that becomes `target` on success, so a kill never leaves half of one."""
+    """As `atomic_file`. Without `replace`, a folder that is already there stays."""
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".draft-", dir=target.parent))
     try:

@@ -11,6 +11,8 @@ _TELEMETRY_OFF = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
 }
 
+_RAY_GUARD = "ray_bootstrap_config.yaml"
+
 # These modules copy the variable at import, which may have come before ours.
 READ_AT_IMPORT = [
     ("flwr.supercore.telemetry", "FLWR_TELEMETRY_ENABLED", "0"),
@@ -29,18 +31,28 @@ def turn_off_telemetry() -> None:
         os.environ.setdefault(name, value)
 
 
-def guarded_ray_environment(home: Path) -> dict[str, str]:
-    """The environment for any process that starts Ray, with `home` as its private HOME.
+def guarded_environment(home: Path, loopback: bool = True) -> dict[str, str]:
+    """The environment for any process that starts Ray or Flower, with `home` as its own HOME.
 
     Even with usage statistics off, Ray queries cloud metadata addresses on start unless
-    ~/ray_bootstrap_config.yaml exists.
+    ~/ray_bootstrap_config.yaml exists, and `ray start` posts a report that they are off.
     """
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / _RAY_GUARD).write_text("{}\n")
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
         **_TELEMETRY_OFF,
         "HOME": str(home),
+        "FLWR_HOME": str(home / "flwr"),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "HF_HUB_OFFLINE": "1",
+        "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",  # it applies to Linux too
     }
+
+
+def require_guard() -> None:
+    guard = Path.home() / _RAY_GUARD
+    if not guard.exists() or os.environ.get("RAY_USAGE_STATS_ENABLED") != "0":
+        raise RuntimeError("Ray would probe cloud metadata addresses. Run this through `guarded`.")

@@ -30,8 +30,19 @@ def exit_with(parent_pid: int) -> None:
 
 
 def kill_descendants(pid: int) -> None:
-    """Kill every process below `pid`, and no other."""
+    """Kill every process below `pid`, and no other, and wait until they are dead."""
+    doomed = []
     with suppress(psutil.NoSuchProcess):
-        for process in psutil.Process(pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        doomed = psutil.Process(pid).children(recursive=True)
+    for process in doomed:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + 10
+    while any(map(is_alive, doomed)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -5,15 +5,17 @@ and writes figures/paper/preprint_misses.md. It needs the full data, and a few m
 """
 
 import pandas as pd
+from joblib import cpu_count
 
 import safl
 from safl.files import resource
+from safl.fleet import build_fleet
 from safl.learning.client import client_app
 from safl.learning.data import load_data
-from safl.runs.assembly import build_fleet, first_model, play
-from safl.runs.runner import as_run, workers_for
+from safl.runs.assembly import Work, first_model, play
+from safl.runs.record import as_run
 from safl.studies.designs import PREPRINT
-from safl.studies.report import as_markdown
+from safl.studies.text import as_markdown
 
 DRAWS = 12
 
@@ -27,8 +29,8 @@ def with_batch_order_of_round(experiment, number):
 
     data = load_data(experiment.dataset_name)
     app, fleet = client_app(experiment, data, [pretend]), build_fleet(experiment, data)
-    grid = safl.VirtualGrid(app, experiment.num_clients, fleet, workers=workers_for(experiment))
-    return as_run(experiment, data, play(experiment, data, grid, first_model(experiment)))
+    grid = safl.VirtualGrid(app, experiment.num_clients, fleet, workers=cpu_count())
+    return as_run(experiment, data, play(Work(experiment, data), grid, first_model(experiment)))
 
 
 def cells_with(dataset, first_loss=None, final_loss=None):
@@ -60,8 +62,8 @@ over the published one, and `time_ratio` is the same for the run's length.
 ## {repeated.data_title}: the last loss
 
 The authors' code gives every round the same order of batches, and ours draws a new one. With
-one order throughout, our loss is lowest in round {loss.idxmin() + 1} ({loss.min():.3f}) and ends at \
-{loss.iloc[-1]:.3f}.
+one order throughout, our loss is lowest in round {loss.idxmin() + 1} ({loss.min():.3f}) \
+and ends at {loss.iloc[-1]:.3f}.
 The last column uses that last loss.
 
 {cells_with("CIFAR-10", final_loss=loss.iloc[-1])}

@@ -3,11 +3,11 @@
 import time
 
 import numpy as np
-import psutil
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 import safl
+from safl.processes import is_alive
 
 
 def model(*values, dtype=np.float32):
@@ -50,6 +50,32 @@ def grid_of(seconds, app=None, **options):
     )
 
 
+class WallGrid:
+    """A VirtualGrid behind another type, whose clock follows the wall's."""
+
+    def __init__(self, seconds):
+        self.inner, self.started = grid_of(seconds), time.monotonic()
+        self.open, self.most_for_one_node = {}, 0
+
+    def get_node_ids(self):
+        return self.inner.get_node_ids()
+
+    def push_messages(self, messages):
+        self.inner.sleep(time.monotonic() - self.started - self.inner.now)
+        ids = self.inner.push_messages(messages)
+        self.open |= {m.metadata.message_id: m.metadata.dst_node_id for m in messages}
+        nodes = list(self.open.values())
+        self.most_for_one_node = max(self.most_for_one_node, *map(nodes.count, nodes))
+        return ids
+
+    def pull_messages(self, ids):
+        self.inner.sleep(time.monotonic() - self.started - self.inner.now)
+        replies = self.inner.pull_messages(ids)
+        for reply in replies:
+            del self.open[reply.metadata.reply_to_message_id]
+        return replies
+
+
 def play(seconds, degree, rounds, app=None, timeout=3600, **strategy):
     strategy = safl.FedSaSync(semiasync_deg=degree, **{"polling_interval": 0} | strategy)
     return strategy.start(grid_of(seconds, app), model(0), rounds, timeout)
@@ -63,10 +89,4 @@ def wait_until(condition, seconds=120):
 
 
 def still_running(processes):
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if alive(process)]
+    return list(filter(is_alive, processes))

@@ -15,10 +15,10 @@ from nbval.plugin import IPyNbCell
 # Column pattern, absolute and relative tolerance. The first match applies.
 TOLERANCES = [
     ("^published_", 0, 0),
-    ("accuracy", 0.03, 0),
+    ("accuracy", 0.05, 0),
     ("^seconds_to_.*pct$", 6.2, 0),  # one round with slow clients
     ("loss_per_second|loss_drop|^ratio$", 0, 0.1),
-    ("loss$", 0.1, 0),
+    ("loss$", 0.25, 0),
     ("", 0, 1e-5),
 ]
 

@@ -4,8 +4,7 @@ from flwr.clientapp import ClientApp
 
 import safl
 from safl.analysis.metrics import Runs
-from safl.fleet import TIMING_RECORD
-from safl.runs.assembly import build_fleet
+from safl.fleet import TIMING_RECORD, build_fleet
 from safl.runtimes.flower_internals import claim_server_identity
 from safl.studies.designs import ARTICLE, PREPRINT
 from tests.helpers import model, reply_with

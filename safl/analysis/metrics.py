@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from safl.runs.record import Run
+from safl.staleness import polynomial
 
 # What tells the papers' runs apart. Any other setting that differs in a sweep is added.
 SETTINGS = [
@@ -83,6 +84,7 @@ def _settings(run: Run) -> dict[str, Any]:
     return settings | {
         "semiasync_deg": experiment.degree,
         "staleness_decay": decay if isinstance(decay, str) else tuple(decay),
+        "fleet_seconds": experiment.fleet_seconds,
         "strategy": "FedAvg" if experiment.name == "FedAvg" else f"M = {experiment.degree}",
     }
 
@@ -112,7 +114,7 @@ def by_client(run: Run) -> pd.DataFrame:
 
     A client idles from finishing a task until it is sent the next.
     """
-    updates, length = run.updates, run.rounds["time"].max()
+    updates, length = run.updates.query("outcome != 'duplicate'"), run.rounds["time"].max()
     finished_at = (updates["sent_at"] + updates["duration"]).fillna(updates["arrived_at"])
     tasks = updates.assign(
         used=updates["outcome"] == "aggregated",
@@ -148,10 +150,13 @@ def summarize(run: Run, targets: list[float], moments: list[float]) -> dict[str,
 def _pace(run: Run) -> dict[str, float]:
     # The first round includes start-up, and the last waits for everybody.
     lengths, updates = run.rounds["time"].diff().iloc[1:-1], run.rounds["updates"].iloc[1:-1]
+    used = run.updates[run.updates["aggregated_round"].between(2, len(run.rounds) - 1)]
+    freshness = used["staleness"].map(polynomial())
     return {
         "total_seconds": run.rounds["time"].max(),
         "round_seconds": lengths.mean(),
         "updates_per_round": updates.mean(),
+        "fresh_updates_per_second": freshness.sum() / lengths.sum() if lengths.sum() else math.nan,
         "fewest_updates": updates.min(),
         "most_updates": updates.max(),
     }
@@ -165,6 +170,7 @@ def _staleness(run: Run) -> dict[str, float]:
         "total_staleness": staleness.sum(),
         "peak_round_staleness": staleness.max(),
         "stale_round_share": (staleness > 0).mean(),
+        "mean_staleness": staleness.sum() / max(run.rounds["updates"].sum(), 1),
         "oldest_update": run.updates.query("outcome == 'aggregated'")["staleness"].max(),
         "staleness_with_slow": staleness[with_slow].mean(),
         "staleness_without_slow": staleness[~with_slow].mean(),

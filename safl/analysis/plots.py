@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from safl.analysis.metrics import Runs, staleness_by_round
+from safl.analysis.replay import round_times
 from safl.analysis.style import (
     COLOURS,
     LABELS,
@@ -31,24 +33,25 @@ _SETTING = ["data_distribution", "number_slow", "proximal_mu", "strategy"]
 def timeline(runs: Runs) -> Plot:
     """Who trains when, with a panel for each run."""
     figure, axes = panels(len(runs), columns=1, size=(6.2, 1.9), sharex=True)
-    kinds = {"on time": COLOURS[0], "used in a later round": COLOURS[1]}
+    kinds = {"on time": COLOURS[0], "used in a later round": COLOURS[1], "still open": "0.8"}
     for panel, run in zip(axes, runs, strict=True):
-        tasks, experiment = run.updates.query("outcome == 'aggregated'"), run.experiment
-        colours = [list(kinds.values())[late] for late in (tasks["staleness"] > 0).astype(int)]
-        panel.barh(
-            tasks["client"], tasks["duration"], 0.7, tasks["sent_at"], color=colours, ec="white"
-        )
+        experiment, end = run.experiment, run.rounds["time"].max()
+        tasks = run.updates[run.updates["sent_at"] < end]
+        kind = (tasks["staleness"] > 0).astype(int).where(tasks["outcome"] == "aggregated", 2)
+        lengths = np.fmin(tasks["duration"], end - tasks["sent_at"])
+        colours = [list(kinds.values())[index] for index in kind]
+        panel.barh(tasks["client"], lengths, 0.7, tasks["sent_at"], color=colours, ec="white")
         panel.vlines(run.rounds["time"], -0.6, experiment.num_clients - 0.4, "black", lw=0.8)
         name = experiment.name + (
             "" if experiment.name == "FedAvg" else f", M = {experiment.degree}"
         )
-        title = f"{name}: {len(run.rounds)} rounds in {run.rounds['time'].max():.1f} s"
+        title = f"{name}: {len(run.rounds)} rounds in {end:.1f} s"
         panel.set(title=title, ylabel="Client", yticks=range(experiment.num_clients))
         panel.invert_yaxis()
     axes[-1].set_xlabel("Time (s)")
-    handles = [Patch(color=colour, label=f"Task, {kind}") for kind, colour in kinds.items()]
+    handles = [Patch(color=colour, label=kind.capitalize()) for kind, colour in kinds.items()]
     line = axes[0].plot([], [], "k|", markersize=9, label="Aggregation")
-    figure.legend(handles=[*handles, *line], loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(handles=[*handles, *line], loc="outside upper center", ncols=4, frameon=False)
     return Plot(figure, runs.updates[["strategy", "client", "sent_at", "duration", "staleness"]])
 
 
@@ -60,7 +63,7 @@ def curves(runs: Runs, metric: str, by_mu: bool = False) -> Plot:
     """
     rounds = runs.rounds
     line = rounds["proximal_mu"].map("μ = {:g}".format) if by_mu else rounds["strategy"]
-    title = _panel_titles(rounds) + (", " + rounds["strategy"] if by_mu else "")
+    title = _panel_titles(runs, rounds) + (", " + rounds["strategy"] if by_mu else "")
     colours = ordered_colours(line)
     # Later lines are thinner, so that lines with the same schedule all show.
     widths = dict(zip(line.unique(), np.linspace(2.6, 0.9, line.nunique()), strict=True))
@@ -92,8 +95,10 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
     """A panel for each metric against M, with a line for each split and slow count."""
     summary = runs.summary()
     summary = summary.assign(
-        line=_panel_titles(summary), M=summary["strategy"].str.removeprefix("M = ")
+        line=_panel_titles(runs, summary), M=summary["strategy"].str.removeprefix("M = ")
     )
+    if "FedAvg" not in summary["M"].to_numpy():  # a number line, then
+        summary["M"] = summary["semiasync_deg"]
     colours = ordered_colours(summary["line"])
     figure, axes = panels(len(metrics))
     for panel, metric in zip(axes, metrics, strict=True):
@@ -105,27 +110,28 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
             style="line",
             palette={name: tuple(colours[name]) for name in summary["line"]},
             markers=True,
-            clip_on=False,
             dashes=False,
             errorbar=("pi", 100),
             ax=panel,
         )
         panel.set(xlabel="M (replies that end a round)", ylabel=LABELS[metric])
-        panel.set_ylim(0, 1.08 * max(summary[metric].max(), 1e-9))
+        top = max(1e-9, summary[metric].max())
+        panel.set_ylim(-0.04 * top, 1.08 * top)
         panel.tick_params(axis="x", labelsize=7.5)
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     shared_legend(figure, axes)
     return Plot(figure, summary[[*_SETTING, "run_id", *metrics]])
 
 
 def participation(runs: Runs) -> Plot:
     """Aggregated updates by client and M. Slow clients are the first ones."""
-    return _heatmaps(runs.clients, "client", "participation", "Aggregated updates")
+    return _heatmaps(runs, runs.clients, "client", "participation", "Aggregated updates")
 
 
 def staleness(runs: Runs) -> Plot:
     """Each round's summed staleness, by M."""
     return _heatmaps(
-        runs.join(staleness_by_round), "round", "staleness", "Summed staleness\n(rounds)"
+        runs, runs.join(staleness_by_round), "round", "staleness", "Summed staleness\n(rounds)"
     )
 
 
@@ -149,7 +155,7 @@ def labels_by_client(runs: Runs) -> Plot:
 def size_against_participation(runs: Runs) -> Plot:
     """Each fast client's shard size against its aggregated updates, with every seed shown."""
     fast = runs.clients.query("not slow")
-    title, colours = _panel_titles(fast), ordered_colours(fast["strategy"])
+    title, colours = _panel_titles(runs, fast), ordered_colours(fast["strategy"])
     figure, axes = panels(title.nunique(), sharey=True)
     for panel, (name, shown) in zip(axes, fast.groupby(title, sort=False), strict=True):
         for label, points in shown.groupby("strategy", sort=False):
@@ -166,20 +172,58 @@ def size_against_participation(runs: Runs) -> Plot:
 
 
 @paper_style()
-def _heatmaps(table: pd.DataFrame, across: str, value: str, unit: str) -> Plot:
+def real_against_virtual(runs: Runs) -> Plot:
+    """When rounds ended on each real runtime, and when the virtual clock says that they do."""
+    times = round_times(runs)
+    title = times["runtime"] + ", " + times["strategy"]
+    figure, axes = panels(title.nunique())
+    sources = ["real", "replay", "prediction", "nominal"]
+    for panel, (name, shown) in zip(axes, times.groupby(title, sort=False), strict=True):
+        sns.lineplot(
+            shown,
+            x="round",
+            y="time",
+            hue="source",
+            style="source",
+            hue_order=sources,
+            style_order=sources,
+            palette=["black", *COLOURS[:3]],
+            markers=True,
+            errorbar=("pi", 100),
+            ax=panel,
+        )
+        panel.set(title=name, xlabel="Round", ylabel="End of the round (s)", ylim=(0, None))
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    shared_legend(figure, axes)
+    return Plot(figure, times)
+
+
+@paper_style()
+def _heatmaps(runs: Runs, table: pd.DataFrame, across: str, value: str, unit: str) -> Plot:
     means = table.groupby([*_SETTING, across], sort=False, as_index=False)[value].mean()
-    title = _panel_titles(means)
-    figure, axes = panels(title.nunique(), size=(3.3, 2.0))
+    title = _panel_titles(runs, means)
+    figure, axes = panels(
+        title.nunique(), size=(3.3, 1.3 + 0.15 * min(means["strategy"].nunique(), 12))
+    )
     for panel, (name, shown) in zip(axes, means.groupby(title, sort=False), strict=True):
         cells = shown.pivot_table(value, "strategy", across, sort=False)
         ticks = -(-cells.shape[1] // 10)
         scale = {"vmin": 0, "vmax": means[value].max(), "cmap": "viridis", "rasterized": True}
-        sns.heatmap(cells, cbar=False, xticklabels=ticks, yticklabels=True, ax=panel, **scale)
+        sns.heatmap(
+            cells,
+            cbar=False,
+            xticklabels=ticks,
+            yticklabels=-(-len(cells) // 12),
+            ax=panel,
+            **scale,
+        )
         panel.set(title=name, xlabel=across.capitalize(), ylabel="")
         panel.tick_params(rotation=0)
     figure.colorbar(axes[0].collections[0], ax=axes, label=unit)
     return Plot(figure, means)
 
 
-def _panel_titles(table: pd.DataFrame) -> pd.Series:
+def _panel_titles(runs: Runs, table: pd.DataFrame) -> pd.Series:
+    if runs[0].experiment.fleet_seconds:
+        return pd.Series("Replayed fleet", table.index)
     return table["data_distribution"].map(SPLITS) + table["number_slow"].map(", {} slow".format)

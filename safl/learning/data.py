@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import platformdirs
 from numpy.typing import NDArray
 
 from safl.errors import SaflError
-from safl.files import atomic_folder
+from safl.files import atomic_folder, cache_root
 from safl.learning.catalog import DATASETS, MNIST_5K, DatasetSpec
 
 _CACHE_FORMAT = 1
@@ -63,8 +62,18 @@ def _map(folder: Path, split: str) -> Examples:
     return Examples(*map(np.asarray, arrays))
 
 
-def load_data(name: str) -> Data:
-    """From the folder SAFL_DATA_DIR/`name` if that variable is set, and otherwise from the hub."""
+def load_data(name: str, fingerprint: str | None = None) -> Data:
+    """From the folder SAFL_DATA_DIR/`name` if that variable is set, and otherwise from the hub.
+
+    On another machine, `fingerprint` makes sure that its copy is the server's.
+    """
+    data = _find_or_decode(name)
+    if fingerprint and fingerprint != data.about["fingerprint"]:
+        raise SaflError(f"This node's {name} is not the server's. Give every node the same copy.")
+    return data
+
+
+def _find_or_decode(name: str) -> Data:
     source = _local_source(name)
     if source and not source.is_dir():
         raise SaflError(
@@ -98,8 +107,7 @@ def _cache_folder(name: str, source: Path | None) -> Path:
         *((path, path.stat().st_size, path.stat().st_mtime_ns) for path in files),
     ]
     digest = hashlib.sha256(repr([source, identity]).encode()).hexdigest()[:12]
-    root = Path(os.environ.get("SAFL_CACHE_DIR") or platformdirs.user_cache_dir("safl"))
-    return root.resolve() / f"{name.replace('/', '-')}-{digest}"
+    return cache_root() / f"{name.replace('/', '-')}-{digest}"
 
 
 def _embedded_digits() -> dict[str, Examples]:

@@ -1,18 +1,19 @@
-"""Builds an experiment's fleet and strategy, and plays it on a grid."""
+"""Builds an experiment's strategy, and plays it on a grid."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from safl.experiment import Experiment
-from safl.fleet import TwoSpeedFleet
+from safl.fleet import build_fleet
 from safl.learning.client import client_app
 from safl.learning.data import Data
-from safl.learning.splits import shards
 from safl.runtimes.execution import isolated
 from safl.runtimes.virtual import VirtualGrid
 from safl.server.link import link_to
@@ -23,22 +24,22 @@ from safl.strategies.fedsasync import FedSaSync
 OnRound = Callable[[], object]
 
 
-def build_fleet(experiment: Experiment, data: Data | None) -> TwoSpeedFleet:
-    sizes = np.array([len(shard.train) for shard in shards(experiment, data)])
-    return TwoSpeedFleet(
-        relative_shard_sizes=(sizes / sizes.mean()).tolist(),
-        number_slow=experiment.number_slow,
-        local_epochs=experiment.local_epochs,
-        fast_compute_seconds=experiment.fast_compute_seconds,
-        slow_compute_seconds=experiment.slow_compute_seconds,
-        slow_sleep_seconds=experiment.slow_sleep_seconds,
-        compute_spread=experiment.compute_spread,
-        startup_seconds=experiment.startup_seconds,
-        seed=experiment.seed,
-    )
+def _do_nothing() -> None:
+    pass
 
 
-def build_strategy(experiment: Experiment, evaluates: bool) -> FedSaSync:
+@dataclass(frozen=True)
+class Work:
+    """One run. Without `data` nothing is trained or evaluated, but it takes as long."""
+
+    experiment: Experiment
+    data: Data | None = None
+    folder: Path | None = None  # for its checkpoint
+    on_round: OnRound = _do_nothing
+
+
+def build_strategy(work: Work) -> FedSaSync:
+    experiment = work.experiment
     proximal = {"proximal_mu": experiment.proximal_mu} if experiment.proximal_mu else {}
     return (FedProxSaSync if proximal else FedSaSync)(
         semiasync_deg=experiment.degree,
@@ -48,21 +49,18 @@ def build_strategy(experiment: Experiment, evaluates: bool) -> FedSaSync:
         max_seconds=experiment.max_seconds,
         seed=experiment.seed,
         fraction_train=experiment.fraction_train,
-        fraction_evaluate=experiment.fraction_evaluate if evaluates else 0.0,
-        min_available_nodes=experiment.num_clients,
+        fraction_evaluate=experiment.fraction_evaluate if work.data else 0.0,
+        min_available_nodes=experiment.min_available_nodes or experiment.num_clients,
+        checkpoint_dir=work.folder,
         **proximal,
     )
 
 
 def play(
-    experiment: Experiment,
-    data: Data | None,
-    grid: Grid,
-    arrays: ArrayRecord,
-    config: ConfigRecord | None = None,
-    on_round: OnRound = lambda: None,
+    work: Work, grid: Grid, arrays: ArrayRecord, config: ConfigRecord | None = None
 ) -> SemiAsyncResult:
-    """The server's side of a run. Without `data` nothing is evaluated, but it takes as long."""
+    """The server's side of a run."""
+    experiment, data = work.experiment, work.data
     clock = link_to(grid)
 
     def after_round(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
@@ -72,29 +70,28 @@ def play(
         if data and experiment.fraction_evaluate == 0:
             metrics = _evaluate_on_test_set(experiment, data, arrays)
         clock.sleep(paused_at + experiment.evaluation_seconds - clock.now)
-        on_round()
+        work.on_round()
         return metrics
 
     with _flower_log_level(logging.ERROR):  # its warning that evaluation is off would be wrong
-        strategy = build_strategy(experiment, evaluates=data is not None)
-    with _flower_log_level(logging.WARNING):
+        strategy = build_strategy(work)
+    with _flower_log_level(logging.WARNING if clock.is_virtual else logging.INFO):
         rounds = experiment.num_server_rounds
         return strategy.start(grid, arrays, rounds, experiment.timeout, config, config, after_round)
 
 
-def play_virtually(
-    experiment: Experiment, data: Data | None, workers: int = 1, on_round: OnRound = lambda: None
-) -> SemiAsyncResult:
-    """A run on the virtual clock. Without `data` it computes nothing and gives the schedule."""
+def play_virtually(work: Work, workers: int = 1) -> SemiAsyncResult:
+    experiment, data = work.experiment, work.data
     grid = VirtualGrid(
         client_app(experiment, data),
         experiment.num_clients,
         build_fleet(experiment, data),
+        node_poll_seconds=experiment.node_poll_seconds,
         seed=experiment.seed,
         workers=workers,
     )
     arrays = first_model(experiment) if data else ArrayRecord()
-    return play(experiment, data, grid, arrays, on_round=on_round)
+    return play(work, grid, arrays)
 
 
 def first_model(experiment: Experiment) -> ArrayRecord:

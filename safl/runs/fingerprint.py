@@ -15,7 +15,7 @@ import pandas as pd
 
 from safl.experiment import Experiment
 from safl.learning.data import Data, Examples
-from safl.runs.assembly import first_model, play_virtually
+from safl.runs.assembly import Work, first_model, play_virtually
 from safl.server.tables import Tables
 
 _TOLERANCE = 1e-3
@@ -24,7 +24,9 @@ _MINIATURE_ROWS = 60
 
 def schedule_digest(tables: Tables) -> str:
     """Changes with any time, order or weight of a run's updates."""
-    return _digest(tables.updates) + _digest(tables.rounds[["time", "updates"]])
+    columns = ["client", "sent_round", "sent_at", "arrived_at", "duration", "aggregated_round"]
+    columns += ["staleness", "staleness_weight", "examples", "outcome"]
+    return _digest(tables.updates[columns]) + _digest(tables.rounds[["time", "updates"]])
 
 
 def order_digest(tables: Tables) -> str:
@@ -34,8 +36,11 @@ def order_digest(tables: Tables) -> str:
     return _digest(used[columns]) + _digest(tables.rounds[["round"]])
 
 
-def fingerprint(experiment: Experiment, schedule: Tables) -> dict[str, Any]:
-    return {"schedule": schedule_digest(schedule), "miniature": _miniature_of(experiment)}
+def fingerprint(experiment: Experiment, schedule: Tables | None) -> dict[str, Any]:
+    return {
+        "schedule": schedule and schedule_digest(schedule),
+        "miniature": _miniature_of(experiment),
+    }
 
 
 def what_changed(
@@ -93,7 +98,7 @@ def _outcome(miniature: Experiment) -> list[float]:
     examples = Examples(rng.integers(256, size=shape, dtype=np.uint8), labels)
     with tempfile.TemporaryDirectory() as scratch:
         data = Data.write(Path(scratch, "data"), {"train": examples, "test": examples})
-        result = play_virtually(miniature, data)
+        result = play_virtually(Work(miniature, data))
     pairs = zip(result.arrays.values(), first_model(miniature).values(), strict=True)
     moves = [np.linalg.norm(after.numpy() - before.numpy()) for after, before in pairs]
     return [

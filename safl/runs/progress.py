@@ -19,7 +19,7 @@ def progress(title: str, total: float, delay: float = 0) -> tqdm:
 @contextmanager
 def shared_progress(
     title: str, work: list[float], steps: list[int]
-) -> Iterator[list[Callable[[], None]]]:
+) -> Iterator[list[Callable[..., None]]]:
     """A bar over jobs of so much `work` in so many `steps`. Yields each job's step function."""
     with tempfile.TemporaryDirectory() as folder, progress(title, sum(work)) as bar:
         tallies = [Path(folder, str(job)) for job in range(len(work))]
@@ -36,13 +36,13 @@ def shared_progress(
         follower = threading.Thread(target=follow)
         follower.start()
         try:
-            yield [partial(_add_mark, tally) for tally in tallies]
+            yield [partial(_add_marks, tally) for tally in tallies]
         finally:
             finished.set()
             follower.join()
         bar.n = bar.total
 
 
-def _add_mark(tally: Path) -> None:
+def _add_marks(tally: Path, count: int = 1) -> None:
     with tally.open("ab") as file:
-        file.write(b".")
+        file.write(b"." * count)

@@ -3,6 +3,8 @@
 import json
 import platform
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -10,16 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from flwr.app import Array, ArrayRecord
 from flwr.serverapp.strategy import Result
 from joblib import cpu_count
 
 from safl.errors import SaflError
 from safl.experiment import Experiment
+from safl.files import atomic_file
 from safl.learning.data import Data
-from safl.server.tables import ROUND_COLUMNS, UPDATE_COLUMNS, Tables, tidy
+from safl.server.tables import ROUND_COLUMNS, UPDATE_COLUMNS, SemiAsyncResult, Tables, read_csv
 
 FORMAT_VERSION = 1
+RUNNING = "running"
 FILES = ("config.json", "run.json", "rounds.csv", "updates.csv", "model.npz")
 
 
@@ -37,6 +41,8 @@ class Run(Tables):
     @property
     def data_title(self) -> str:
         title, data = self.experiment.dataset.title, self.provenance["data"]
+        if data is None and self.experiment.fleet_seconds:
+            return "no training, task times from a fleet file"
         if data is None:
             return f"no training, sizes as for {title}"
         return f"{title} (lossy JPEG copy)" if data["lossy"] else title
@@ -45,32 +51,27 @@ class Run(Tables):
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         about = {"format": FORMAT_VERSION, "stop_reason": self.stop_reason, **self.provenance}
-        for name, content in {"config.json": self.experiment.settings(), "run.json": about}.items():
-            (folder / name).write_text(json.dumps(content, indent=1) + "\n")
-        for name, table in {"rounds.csv": self.rounds, "updates.csv": self.updates}.items():
-            table.to_csv(folder / name, index=False, float_format=_shortest)
+        # Whenever a kill comes, run.json says "running" over any files that are not whole.
+        if self.stop_reason == RUNNING:
+            _write_json(folder / "run.json", about)
+        _write_json(folder / "config.json", self.experiment.settings())
+        self.write_csv(folder)
+        _write_json(folder / "run.json", about)
 
     @staticmethod
     def load(folder: Path | str) -> "Run":
         folder = Path(folder)
-        try:
-            about = json.loads((folder / "run.json").read_bytes())
-            if (found := about.pop("format")) > FORMAT_VERSION:
-                raise NewerFormatError(
-                    f"{folder} has run format {found}, and this safl reads up to "
-                    f"{FORMAT_VERSION}. Upgrade safl."
-                )
+        about = read_about(folder)
+        with _reading(folder):
             return Run(
-                experiment=Experiment(**json.loads((folder / "config.json").read_bytes())),
-                rounds=_read_table(folder / "rounds.csv", ROUND_COLUMNS),
-                updates=_read_table(folder / "updates.csv", UPDATE_COLUMNS),
+                experiment=Experiment.from_settings(
+                    json.loads((folder / "config.json").read_bytes())
+                ),
+                rounds=read_csv(folder / "rounds.csv", ROUND_COLUMNS),
+                updates=read_csv(folder / "updates.csv", UPDATE_COLUMNS),
                 stop_reason=about.pop("stop_reason"),
                 provenance=about,
             )
-        except NewerFormatError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SaflError(f"{folder} does not hold a readable run: {error}") from error
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -78,9 +79,40 @@ class RunResult(Run, Result):
     """A run that is also a Flower Result, with the final model in `arrays`."""
 
     def save(self, folder: Path | str) -> None:
-        super().save(folder)
+        Path(folder).mkdir(parents=True, exist_ok=True)
         arrays: dict[str, Any] = {name: array.numpy() for name, array in self.arrays.items()}
-        np.savez(Path(folder) / "model.npz", **arrays)
+        with atomic_file(Path(folder) / "model.npz") as file:
+            np.savez(file, **arrays)
+        super().save(folder)
+
+
+def as_run(experiment: Experiment, data: Data | None, result: SemiAsyncResult) -> RunResult:
+    # On the virtual clock our own clients cannot fail, so an error there is a fault in safl.
+    if experiment.runtime == "virtual" and (result.updates["outcome"] == "error").any():
+        raise SaflError("Training raised an exception; the warnings above say why.")
+    return RunResult(**vars(result), experiment=experiment, provenance=provenance(experiment, data))
+
+
+def load_result(folder: Path) -> SemiAsyncResult:
+    """The tables and the model of a run that another process saved."""
+    run = Run.load(folder)
+    with np.load(folder / "model.npz") as arrays:
+        model = ArrayRecord({name: Array(arrays[name]) for name in arrays.files})
+    return SemiAsyncResult(
+        model, rounds=run.rounds, updates=run.updates, stop_reason=run.stop_reason
+    )
+
+
+def read_about(folder: Path) -> dict[str, Any]:
+    with _reading(folder):
+        about = json.loads((folder / "run.json").read_bytes())
+        is_newer = (found := about.pop("format")) > FORMAT_VERSION
+    if is_newer:
+        raise NewerFormatError(
+            f"{folder} has run format {found}, and this safl reads up to {FORMAT_VERSION}. "
+            "Upgrade safl."
+        )
+    return about
 
 
 def provenance(experiment: Experiment, data: Data | None) -> dict[str, Any]:
@@ -102,10 +134,14 @@ def _environment() -> dict[str, Any]:
     }
 
 
-def _shortest(value: float) -> str:
-    """Exact, and without the ".0" on counts that are floats only because some are missing."""
-    return repr(float(value)).removesuffix(".0")
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    with atomic_file(path) as file:
+        file.write(json.dumps(content, indent=1).encode() + b"\n")
 
 
-def _read_table(path: Path, columns: dict[str, str]) -> pd.DataFrame:
-    return tidy(pd.read_csv(path, usecols=list(columns)), columns)
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SaflError(f"{folder} does not hold a readable run: {error}") from error

@@ -1,48 +1,36 @@
 """Runs one experiment."""
 
-from joblib import cpu_count
+from pathlib import Path
 
-from safl.errors import SaflError
 from safl.experiment import Experiment
-from safl.learning.data import Data, load_data
-from safl.learning.splits import shards
-from safl.runs.assembly import OnRound, play_virtually
-from safl.runs.record import RunResult, provenance
-from safl.runtimes.ray_session import check_memory, ray_session
-from safl.server.tables import SemiAsyncResult
-
-# Starting workers takes seconds, about as long as training on this many examples.
-_EXAMPLES_WORTH_WORKERS = 150_000
+from safl.learning.data import load_data
+from safl.runs.assembly import OnRound, Work
+from safl.runs.dispatch import check, play_all
+from safl.runs.folder import begin_in, finish_in
+from safl.runs.record import RunResult, as_run
 
 
 def run(
-    experiment: Experiment, *, workers: int | None = None, on_round: OnRound = lambda: None
+    experiment: Experiment,
+    *,
+    out: Path | str | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    on_round: OnRound = Work.on_round,
 ) -> RunResult:
-    """Run `experiment`. A large virtual run uses all cores, which does not change its result."""
-    check(experiment)
+    """Run `experiment`. A large virtual run uses all cores, which does not change its result.
+
+    With `out`, the tables and a checkpoint are written there as rounds finish, and the same call
+    resumes a stopped run. Another run in that folder is replaced only with `overwrite`.
+    """
+    check(experiment, ray_address)
     data = load_data(experiment.dataset_name) if experiment.train else None
-    if experiment.runtime == "ray":
-        with ray_session(experiment.num_clients) as play:
-            return as_run(experiment, data, play(experiment, data, on_round))
-    result = play_virtually(experiment, data, workers or workers_for(experiment), on_round)
-    return as_run(experiment, data, result)
-
-
-def check(experiment: Experiment) -> None:
-    """Raise now what would otherwise fail after a download or after other runs."""
-    shards(experiment)
-    if experiment.runtime == "ray":
-        check_memory(experiment)
-
-
-def workers_for(experiment: Experiment) -> int:
-    examples = sum(experiment.dataset.rows_per_class) * experiment.local_epochs
-    large = examples * experiment.num_server_rounds > _EXAMPLES_WORTH_WORKERS
-    return cpu_count() if experiment.train and large else 1
-
-
-def as_run(experiment: Experiment, data: Data | None, result: SemiAsyncResult) -> RunResult:
-    # These are our own clients, so an exception is a fault here and must not pass as a result.
-    if errors := (result.updates["outcome"] == "error").sum():
-        raise SaflError(f"{errors} training tasks raised an exception; the warnings above say why.")
-    return RunResult(**vars(result), experiment=experiment, provenance=provenance(experiment, data))
+    folder = None if out is None else Path(out).resolve()
+    if folder:
+        begin_in(folder, experiment, data, overwrite)
+    ((_, result),) = play_all([Work(experiment, data, folder, on_round)], workers, ray_address)
+    finished = as_run(experiment, data, result)
+    if folder:
+        finish_in(folder, finished)
+    return finished

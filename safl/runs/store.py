@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from safl.errors import SaflError
 from safl.experiment import Experiment, kebab
 from safl.files import atomic_folder
-from safl.learning.data import data_at_hand
+from safl.learning.data import Data, data_at_hand
 from safl.runs.fingerprint import what_changed
+from safl.runs.folder import begin_in
 from safl.runs.record import NewerFormatError, Run
 
 
@@ -28,6 +30,7 @@ class Store:
     def folder(self, experiment: Experiment) -> Path:
         # Defaults are left out, so a setting that a later release adds moves no folder.
         defaults = {kebab(name): field.default for name, field in Experiment.model_fields.items()}
+        defaults["fleet-seconds"] = None
         chosen = {
             key: value for key, value in experiment.settings().items() if value != defaults[key]
         }
@@ -64,6 +67,19 @@ class Store:
     def save(self, run: Run) -> None:
         with atomic_folder(self.folder(run.experiment), replace=True) as draft:
             run.save(draft)
+        shutil.rmtree(self._unfinished(run.experiment), ignore_errors=True)
+
+    def begin(self, experiment: Experiment, data: Data | None) -> Path:
+        """A folder for the run's checkpoint, with that of a stopped attempt if it is current."""
+        folder = self._unfinished(experiment)
+        try:
+            begin_in(folder, experiment, data)
+        except SaflError:
+            begin_in(folder, experiment, data, overwrite=True)
+        return folder
+
+    def _unfinished(self, experiment: Experiment) -> Path:
+        return self.root.resolve() / f".{self.folder(experiment).name}"
 
     def _outdated(self, folder: Path, reason: str) -> Run | None:
         if self.precious and not self.fresh_since:

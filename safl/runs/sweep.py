@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from joblib import cpu_count, delayed
 
@@ -17,13 +17,12 @@ from safl.errors import SaflError
 from safl.experiment import Experiment
 from safl.learning.data import Data, load_data
 from safl.processes import worker_pool
-from safl.runs.assembly import OnRound, play_virtually
+from safl.runs.assembly import Work, play_virtually
+from safl.runs.dispatch import check, is_large, play_all
 from safl.runs.fingerprint import fingerprint, order_digest, schedule_digest
 from safl.runs.progress import progress, shared_progress
-from safl.runs.record import Run
-from safl.runs.runner import as_run, check, workers_for
+from safl.runs.record import Run, as_run
 from safl.runs.store import Store
-from safl.runtimes.ray_session import ray_session
 from safl.server.tables import LEARNING_COLUMNS, SemiAsyncResult
 
 MAX_RUNS = 100_000
@@ -34,7 +33,13 @@ _TIMING_SETTINGS = {
     *("name", "semiasync-deg", "staleness-decay", "max-staleness", "number-slow"),
     *("polling-interval", "timeout", "max-seconds", "startup-seconds", "evaluation-seconds"),
     *("fast-compute-seconds", "slow-compute-seconds", "slow-sleep-seconds", "compute-spread"),
+    *("fleet-seconds", "node-poll-seconds", "min-available-nodes"),
 }
+
+
+class _Compute(NamedTuple):
+    workers: int | None
+    ray_address: str | None
 
 
 @dataclass
@@ -83,11 +88,13 @@ def sweep(
     *,
     store: Store | Path | str | None = "safl-runs",
     workers: int | None = None,
+    ray_address: str | None = None,
     **axes: Iterable[Any],
 ) -> Runs:
     """Run `base` with every combination of `axes`, such as `semiasync_deg=[8, 10]`.
 
     Runs already in the folder `store` are reused, so a stopped sweep goes on where it was.
+    With `ray_address`, runs are spread over that Ray cluster.
     """
     values = {}
     for name, axis in axes.items():
@@ -100,21 +107,31 @@ def sweep(
     combinations = itertools.product(*values.values())
     experiments = [base.replace(**dict(zip(values, each, strict=True))) for each in combinations]
     return run_all(
-        experiments, Store(Path(store)) if isinstance(store, str | Path) else store, workers
+        experiments,
+        Store(Path(store)) if isinstance(store, str | Path) else store,
+        workers,
+        ray_address,
     )
 
 
-def run_all(experiments: list[Experiment], store: Store | None, workers: int | None = None) -> Runs:
+def run_all(
+    experiments: list[Experiment],
+    store: Store | None,
+    workers: int | None = None,
+    ray_address: str | None = None,
+) -> Runs:
     """A run for each experiment, in order. All are checked before any is trained."""
     distinct = list(dict.fromkeys(experiments))
     for experiment in distinct:
-        check(experiment)
+        check(experiment, ray_address)
     if store:
         store.root.mkdir(parents=True, exist_ok=True)
     jobs = list(_plan(distinct, store, workers))
     _provide_data(jobs, store)
-    _train_virtually([job for job in jobs if job.experiment.runtime == "virtual"], store, workers)
-    _measure_on_ray([job for job in jobs if job.experiment.runtime == "ray" and not job.run], store)
+    compute = _Compute(workers, ray_address)
+    virtual = [job for job in jobs if job.experiment.runtime == "virtual"]
+    _train_virtually([job for job in virtual if job.experiment.train], store, compute)
+    _measure([job for job in jobs if not job.run], store, compute)
     runs = {job.experiment: job.run for job in jobs if job.run}
     return Runs(runs[experiment] for experiment in experiments)
 
@@ -144,7 +161,7 @@ def _plan(
 
 
 def _schedule(experiment: Experiment) -> SemiAsyncResult:
-    return play_virtually(experiment, data=None)
+    return play_virtually(Work(experiment))
 
 
 def _provide_data(jobs: list[_Job], store: Store | None) -> None:
@@ -158,57 +175,54 @@ def _provide_data(jobs: list[_Job], store: Store | None) -> None:
                     job.run = store.find(job.experiment, job.fingerprint)
 
 
-def _train_virtually(jobs: list[_Job], store: Store | None, workers: int | None) -> None:
+def _train_virtually(jobs: list[_Job], store: Store | None, compute: _Compute) -> None:
+    """Trains one job of each order of updates, and more only where training changed the order."""
     twins = defaultdict[tuple[str, str], list[_Job]](list)
     for job in jobs:
-        if job.experiment.train:
-            twins[job.training_key].append(job)
-    groups = [group for group in twins.values() if not all(job.run for job in group)]
-    groups.sort(key=lambda group: -group[0].examples_to_train)  # so that all cores end together
-    if not groups:
-        return
-    # A process for each run is fastest. A lone run spreads its clients over the cores instead.
-    across = 1 if len(groups) == 1 else workers or cpu_count()
-    within = workers or workers_for(groups[0][0].experiment) if len(groups) == 1 else 1
-    work = [group[0].examples_to_train for group in groups]
-    rounds = [len(group[0].schedule.rounds) for group in groups]
-    with shared_progress(f"Training {len(groups)} of {len(jobs)} runs", work, rounds) as steps:
-        finished = worker_pool(across)(
-            delayed(_train_twins)(group, store, within, step)
-            for group, step in zip(groups, steps, strict=True)
-        )
-    for group, runs in zip(groups, finished, strict=True):
-        for job, run in zip(group, runs, strict=True):
-            job.run = run
+        twins[job.training_key].append(job)
+    for group in twins.values():
+        _share_training(group, store)
+    while firsts := [
+        job for group in twins.values() for job in [j for j in group if not j.run][:1]
+    ]:
+        firsts.sort(key=lambda job: -job.examples_to_train)  # so that all cores end together
+        title = f"Training {len(firsts)} of {len(jobs)} runs"
+        for job in _play(firsts, [job.examples_to_train for job in firsts], title, store, compute):
+            _share_training(twins[job.training_key], store)
 
 
-def _train_twins(
-    group: list[_Job], store: Store | None, workers: int, on_round: OnRound
-) -> list[Run | None]:
-    """Trains one of the jobs, and the others only if training changed its schedule."""
-    for job in group:
-        twin = next((other.run for other in group if _kept_to_schedule(other)), None)
-        if not job.run and twin:
-            job.finish_like(twin, store)
-        elif not job.run:
-            job.finish(play_virtually(job.experiment, job.data, workers, on_round), store)
-    return [job.run for job in group]
+def _share_training(twins: list[_Job], store: Store | None) -> None:
+    for trained in twins:
+        # The schedules differ if, say, a diverged update was rejected.
+        if trained.run and schedule_digest(trained.run) == trained.fingerprint["schedule"]:
+            for job in twins:
+                if not job.run:
+                    job.finish_like(trained.run, store)
+            return
 
 
-def _kept_to_schedule(job: _Job) -> bool:
-    """False if, say, a diverged update was rejected."""
-    return job.run is not None and schedule_digest(job.run) == job.fingerprint["schedule"]
+def _measure(jobs: list[_Job], store: Store | None, compute: _Compute) -> None:
+    if jobs:
+        seconds = [job.schedule.rounds["time"].max() for job in jobs]
+        list(_play(jobs, seconds, f"Timing {len(jobs)} runs on the wall clock", store, compute))
 
 
-def _measure_on_ray(jobs: list[_Job], store: Store | None) -> None:
-    """One after another, as each measures the machine, and on one Ray for each fleet size."""
-    if not jobs:
-        return
-    seconds = [job.schedule.rounds["time"].max() for job in jobs]
+def _play(
+    jobs: list[_Job], sizes: list[float], title: str, store: Store | None, compute: _Compute
+) -> Iterator[_Job]:
     rounds = [len(job.schedule.rounds) for job in jobs]
-    with shared_progress(f"Timing {len(jobs)} runs on Ray", seconds, rounds) as steps:
-        for size in sorted({job.experiment.num_clients for job in jobs}):
-            with ray_session(size) as play:
-                for job, step in zip(jobs, steps, strict=True):
-                    if job.experiment.num_clients == size:
-                        job.finish(play(job.experiment, job.data, step), store)
+    with shared_progress(title, sizes, rounds) as steps:
+        works = [
+            Work(job.experiment, job.data, _checkpoint_folder(job, store), step)
+            for job, step in zip(jobs, steps, strict=True)
+        ]
+        for index, result in play_all(works, *compute):
+            jobs[index].finish(result, store)
+            steps[index](rounds[index])  # a resumed or remote run has not told of every round
+            yield jobs[index]
+
+
+def _checkpoint_folder(job: _Job, store: Store | None) -> Path | None:
+    """A small run is quicker to redo, and a measurement must be of one uninterrupted run."""
+    worthwhile = is_large(job.experiment) and job.experiment.runtime == "virtual"
+    return store.begin(job.experiment, job.data) if store and worthwhile else None

@@ -1,5 +1,6 @@
 """Every use of a private Flower name. tests/runtimes/test_flower_internals.py guards them."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -33,8 +34,8 @@ def is_simulation(grid: Grid) -> bool:
     return any(kind.__name__ == "InMemoryGrid" for kind in type(grid).__mro__)
 
 
-def allow_concurrent_clients(count: int) -> None:
-    """Lift the simulation engine's cap of cores + 4 clients at once."""
-    from flwr.server.superlink.fleet.vce import vce_api
-
-    vce_api.__dict__["ThreadPoolExecutor"] = partial(ThreadPoolExecutor, max_workers=count)
+def allow_concurrent_clients() -> None:
+    """Lift the cap of cores + 4 clients at once, if this process runs the simulation engine."""
+    if engine := sys.modules.get("flwr.server.superlink.fleet.vce.vce_api"):
+        # A thread starts only for each actor, so the number is merely a ceiling.
+        engine.__dict__["ThreadPoolExecutor"] = partial(ThreadPoolExecutor, max_workers=100_000)

@@ -1,12 +1,12 @@
 """A Flower Grid that runs any ClientApp on a simulated clock."""
 
 import heapq
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict, UserConfig
 from flwr.clientapp import ClientApp
@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 
 from safl.errors import SaflError
 from safl.fleet import Latency, is_training, report_timing
+from safl.fleet_file import pickup_wait
 from safl.runtimes.execution import Call, NodeWork, copy_content, execute
 from safl.runtimes.flower_internals import (
     FIRST_NODE_ID,
@@ -30,6 +31,10 @@ def _ticks(seconds: float) -> int:
     return round(seconds * _TICKS_PER_SECOND)
 
 
+def _address(message: Message) -> tuple[int, str, str]:
+    return message.metadata.dst_node_id, message.metadata.message_type, message.metadata.group_id
+
+
 @dataclass(frozen=True)
 class _Pending:
     call: Call
@@ -44,6 +49,8 @@ class VirtualGrid(Grid):
     Other messages are answered at once. A message is computed only when its reply is pulled,
     on one thread and with the global generators of Python, NumPy and torch seeded for it, so
     results depend on `seed` and not on the number of `workers` (processes).
+
+    An idle SuperNode looks for work only every 3 s. `node_poll_seconds` adds that wait.
     """
 
     def __init__(
@@ -53,6 +60,7 @@ class VirtualGrid(Grid):
         latency: Latency = lambda client, task: 1.0,
         *,
         run_config: UserConfig | None = None,
+        node_poll_seconds: float = 0.0,
         seed: int = 0,
         workers: int = 1,
     ) -> None:
@@ -60,6 +68,8 @@ class VirtualGrid(Grid):
             raise SaflError(f"num_nodes ({num_nodes}) and workers ({workers}) must be at least 1.")
         self._client_app = client_app
         self._latency = latency
+        self._node_poll_seconds = node_poll_seconds
+        self._replied_at: dict[int, float] = {}
         self._seed = seed
         self._workers = workers
         self._run = Run.create_empty(claim_server_identity())
@@ -74,7 +84,7 @@ class VirtualGrid(Grid):
             for client in range(num_nodes)
         }
         self._tick = 0
-        self._message_numbers = itertools.count()
+        self._messages_pushed = 0
         self._sent = Counter[tuple[int, bool]]()
         self._pending: dict[str, _Pending] = {}
         self._arrivals: list[tuple[int, str]] = []
@@ -160,13 +170,13 @@ class VirtualGrid(Grid):
             raise SaflError("The server waits for a reply that never comes. Give it a timeout.")
         self._tick += _ticks(max(seconds, 0.0))
 
-    def wait_for_poll(self, interval: float, deadline: float) -> None:
-        """Skip to the first poll that finds a new reply, or to `deadline` if that is sooner."""
+    def wait_for_poll(self, interval: float, at_most: float) -> None:
+        """Skip to the first poll that finds a new reply, but by `at_most` seconds."""
         while self._arrivals and (
             self._arrivals[0][0] <= self._tick or self._arrivals[0][1] not in self._pending
         ):
             heapq.heappop(self._arrivals)
-        seconds = deadline - self.now
+        seconds = at_most
         if self._arrivals:
             step = max(_ticks(interval), 1)
             polls = -((self._tick - self._arrivals[0][0]) // step)
@@ -177,8 +187,42 @@ class VirtualGrid(Grid):
         """Forget a message whose reply nobody will pull."""
         self._pending.pop(message_id, None)
 
+    # Checkpoints
+
+    def snapshot(self) -> dict[str, Any]:
+        """The time, every node's state and every task in flight, as plain data and records."""
+        return {
+            "tick": self._tick,
+            "messages_pushed": self._messages_pushed,
+            "replied_at": self._replied_at,
+            "sent": dict(self._sent),
+            "states": {node: context.state for node, context in self._contexts.items()},
+            "pending": [
+                (key, message.content, *_address(message), seed_key, each.seconds, each.due_tick)
+                for key, each in self._pending.items()
+                for message, seed_key in [each.call]
+            ],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if len(state["states"]) != len(self._contexts):
+            raise SaflError(
+                f"The checkpoint has {len(state['states'])} nodes, and this grid "
+                f"{len(self._contexts)}. Use as many, or another folder."
+            )
+        self._tick, self._messages_pushed = state["tick"], state["messages_pushed"]
+        self._sent, self._replied_at = Counter(state["sent"]), state["replied_at"]
+        self._pending, self._arrivals = {}, []
+        for node, node_state in state["states"].items():
+            self._contexts[node].state = node_state
+        for key, content, node, kind, group_id, seed_key, seconds, due_tick in state["pending"]:
+            message = Message(content, node, kind, group_id=group_id)
+            set_message_id(message, key)
+            self._hold(_Pending(Call(message, seed_key), seconds, due_tick))
+
     def _push(self, message: Message) -> str:
-        message_id = str(next(self._message_numbers))
+        self._messages_pushed += 1
+        message_id = str(self._messages_pushed)
         set_message_id(message, message_id)
         client = message.metadata.dst_node_id - FIRST_NODE_ID
         training = is_training(message)
@@ -191,11 +235,25 @@ class VirtualGrid(Grid):
             )
         if seconds < math.inf:
             # Flower's strategies reuse their records, so a lazy task needs its own copy.
-            snapshot = Message(  # type: ignore[call-overload]
-                content=copy_content(message.content), metadata=copy(message.metadata)
+            own = Message(content=copy_content(message.content), metadata=copy(message.metadata))  # type: ignore[call-overload]
+            call = Call(own, seed_key=(self._seed, client, task, training))
+            due_tick = self._tick + _ticks(
+                seconds + (self._pick_up(client, seconds) if training else 0)
             )
-            call = Call(snapshot, seed_key=(self._seed, client, task, training))
-            self._pending[message_id] = _Pending(call, seconds, self._tick + _ticks(seconds))
-            if seconds > 0:
-                heapq.heappush(self._arrivals, (self._tick + _ticks(seconds), message_id))
+            self._hold(_Pending(call, seconds, due_tick))
         return message_id
+
+    def _pick_up(self, client: int, seconds: float) -> float:
+        """How long the client's next task waits until the node finds it."""
+        if not self._node_poll_seconds:
+            return 0.0
+        since = self._replied_at.get(client)
+        wait = 0.0 if since is None else pickup_wait(self.now - since, self._node_poll_seconds)
+        self._replied_at[client] = self.now + wait + seconds
+        return wait
+
+    def _hold(self, pending: _Pending) -> None:
+        message_id = pending.call.message.metadata.message_id
+        self._pending[message_id] = pending
+        if pending.due_tick > self._tick:
+            heapq.heappush(self._arrivals, (pending.due_tick, message_id))

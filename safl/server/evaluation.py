@@ -3,12 +3,15 @@
 import math
 from collections import Counter, defaultdict
 from logging import getLogger
+from typing import TYPE_CHECKING
 
 from flwr.app import Message, MetricRecord
-from flwr.serverapp.strategy import FedAvg
 
 from safl.server.link import Link
-from safl.server.replies import find_fault
+from safl.server.replies import find_fault, make_alike
+
+if TYPE_CHECKING:
+    from safl.strategies.fedsasync import FedSaSync
 
 log = getLogger("flwr")
 
@@ -29,9 +32,9 @@ def loss_and_accuracy(metrics: MetricRecord | None) -> dict[str, object]:
 class Evaluations:
     """Collects replies whenever they come, and credits them to the round that they evaluate."""
 
-    def __init__(self, strategy: FedAvg, link: Link, timeout: float) -> None:
+    def __init__(self, strategy: "FedSaSync", link: Link, timeout: float) -> None:
         self.metrics: dict[int, MetricRecord] = {}
-        self.clients_by_round = Counter[int]()
+        self.clients_by_round: dict[int, int] = {}
         self.in_flight: dict[str, tuple[int, float]] = {}  # round and deadline, by message id
         self._strategy = strategy
         self._link = link
@@ -45,25 +48,41 @@ class Evaluations:
             self.in_flight[message_id] = server_round, self._link.now + self._timeout
             self._outstanding[server_round] += 1
 
-    def receive(self, message_id: str, reply: Message) -> None:
+    def take_own(self, replies: list[tuple[str, Message]]) -> list[tuple[str, Message]]:
+        """Files the replies that answer evaluations, and returns the others."""
+        others = []
+        for message_id, reply in replies:
+            if message_id in self.in_flight:
+                self._receive(message_id, reply)
+            else:
+                others.append((message_id, reply))
+        while self._next_deadline <= self._link.now + 1e-9:
+            message_id = next(iter(self.in_flight))
+            self._link.abandon(message_id)
+            self._settle(message_id)
+        return others
+
+    def poll(self) -> None:
+        self.take_own(self._link.pull(self.in_flight))
+
+    def wait_for_all(self) -> None:
+        while self.in_flight:
+            self._link.wait_for_poll(self._strategy.polling_interval, self._next_deadline)
+            self.poll()
+
+    @property
+    def _next_deadline(self) -> float:
+        return next((deadline for _, deadline in self.in_flight.values()), math.inf)
+
+    def _receive(self, message_id: str, reply: Message) -> None:
         server_round, _ = self.in_flight[message_id]
         fault = find_fault(reply, self._strategy.weighted_by_key)
         if fault is None:
             self._replies[server_round].append(reply)
-        elif fault[0] not in self._faults_told:
-            self._faults_told.add(fault[0])
-            log.warning("Round %d: an evaluation was left out: %s", server_round, fault[1])
+        elif fault.outcome not in self._faults_told:
+            self._faults_told.add(fault.outcome)
+            log.warning("Round %d: an evaluation was left out: %s", server_round, fault.explanation)
         self._settle(message_id)
-
-    def expire(self) -> None:
-        while self.next_deadline <= self._link.now:
-            message_id = next(iter(self.in_flight))
-            self._link.abandon(message_id)
-            self._settle(message_id)
-
-    @property
-    def next_deadline(self) -> float:
-        return next((deadline for _, deadline in self.in_flight.values()), math.inf)
 
     def _settle(self, message_id: str) -> None:
         server_round, _ = self.in_flight.pop(message_id)
@@ -71,6 +90,7 @@ class Evaluations:
         if self._outstanding[server_round] or not (replies := self._replies.pop(server_round, [])):
             return
         replies.sort(key=lambda reply: reply.metadata.src_node_id)
+        make_alike(replies)
         self.clients_by_round[server_round] = len(replies)
         if (metrics := self._strategy.aggregate_evaluate(server_round, replies)) is not None:
             self.metrics[server_round] = metrics

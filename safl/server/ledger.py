@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from itertools import count
+from typing import Any
 
 import pandas as pd
 from flwr.app import Message
@@ -15,8 +16,10 @@ from safl.server.tables import UPDATE_COLUMNS, tidy
 @dataclass(slots=True)
 class Task:
     node: int
+    message_id: str | None
     sent_round: int
     sent_at: float
+    earliest_at: float | None = None
     arrived_at: float | None = None
     duration: float | None = None
     aggregated_round: int | None = None
@@ -24,6 +27,7 @@ class Task:
     examples: float | None = None
     staleness_weight: float | None = None
     outcome: str = "unfinished"
+    ray_node: str | None = None
 
 
 class Ledger:
@@ -31,26 +35,34 @@ class Ledger:
         self.in_flight: dict[str, Task] = {}
         self.failures_in_a_row = Counter[int]()
         self._tasks: list[Task] = []
+        self._answered: dict[str, Task] = {}
         self._reported_clients: dict[int, int] = {}
 
     def open(self, message_id: str | None, node: int, server_round: int, now: float) -> Task:
-        task = Task(node, server_round, now)
+        task = Task(node, message_id, server_round, now)
         self._tasks.append(task)
         if message_id is not None:
             self.in_flight[message_id] = task
         return task
 
-    def close(self, message_id: str, reply: Message, server_round: int, now: float) -> Task:
-        """Note a reply's arrival, and what the client says about itself."""
-        task = self.in_flight.pop(message_id)
-        task.arrived_at = now
+    def close(
+        self, message_id: str, reply: Message, server_round: int, unwatched: float, now: float
+    ) -> Task:
+        """Note a reply's arrival, up to `unwatched` seconds late, and what the client reports."""
+        task = self._answered[message_id] = self.in_flight.pop(message_id)
+        task.earliest_at, task.arrived_at = max(now - unwatched, task.sent_at), now
         task.staleness = server_round - task.sent_round
-        timing = reply.content.config_records.get(TIMING_RECORD) if reply.has_content() else None
-        match dict(timing or {}):
+        timing: Any = reply.content.get(TIMING_RECORD, {}) if reply.has_content() else {}
+        match dict(timing):
             case {"client": int(client), "seconds": float(seconds)}:
                 self._reported_clients[task.node] = client
-                task.duration = seconds
+                task.duration, task.ray_node = seconds, timing.get("ray-node")
         return task
+
+    def note_repeat(self, message_id: str, now: float) -> None:
+        if first := self._answered.get(message_id):
+            repeat = Task(first.node, None, first.sent_round, first.sent_at)
+            self._tasks.append(replace(repeat, arrived_at=now, outcome="duplicate"))
 
     @property
     def oldest_dispatch(self) -> float:
@@ -60,13 +72,32 @@ class Ledger:
         """A row for each task. Nodes that never told their number get the unused ones in order."""
         taken = set(self._reported_clients.values())
         unused = (number for number in count() if number not in taken)
-        silent = {*nodes, *(task.node for task in self._tasks)} - self._reported_clients.keys()
+        columns = self._columns()
+        silent = {*nodes, *columns["node"]} - self._reported_clients.keys()
         clients = self._reported_clients | dict(zip(sorted(silent), unused, strict=False))
-        columns = {
-            name: [getattr(task, name) for task in self._tasks]
-            for name in UPDATE_COLUMNS
-            if name != "client"
-        }
-        columns["client"] = [clients[task.node] for task in self._tasks]
-        table = tidy(pd.DataFrame(columns), UPDATE_COLUMNS)
+        columns["client"] = [clients[node] for node in columns["node"]]
+        table = tidy(pd.DataFrame({name: columns[name] for name in UPDATE_COLUMNS}), UPDATE_COLUMNS)
         return table.sort_values(["sent_round", "client"], ignore_index=True)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "tasks": self._columns(),
+            "failures": dict(self.failures_in_a_row),
+            "clients": self._reported_clients,
+        }
+
+    def restore(self, state: dict[str, Any], tasks_survive: bool) -> None:
+        """A real server's messages and node ids end with it, so its open tasks stay unfinished."""
+        names, columns = state["tasks"].keys(), state["tasks"].values()
+        self._tasks = [
+            Task(**dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)
+        ]
+        self._reported_clients = state["clients"]
+        if tasks_survive:
+            self.failures_in_a_row = Counter(state["failures"])
+            for task in self._tasks:
+                if task.message_id is not None and task.outcome == "unfinished":
+                    self.in_flight[task.message_id] = task
+
+    def _columns(self) -> dict[str, list[Any]]:
+        return {f.name: [getattr(task, f.name) for task in self._tasks] for f in fields(Task)}

@@ -4,28 +4,42 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import count
+from logging import getLogger
+from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from safl.errors import SaflError
 from safl.runtimes.flower_internals import is_simulation
 from safl.runtimes.virtual import VirtualGrid
 
 # Flower cannot announce a reply, so reacting at once means polling this often.
 _SHORTEST_POLL_SECONDS = 0.005
+# Flower's simulation registers all of its nodes just after the ServerApp starts.
+_REGISTRATION_SECONDS = 5.0
+
+log = getLogger("flwr")
 
 
 class Link:
     """A grid on the wall clock."""
 
     nodes_can_join = True
-    measures_machine = True
+    is_virtual = False
 
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
+        self._origin = 0.0
 
     @property
     def now(self) -> float:
+        return round(self._clock() - self._origin, 6)
+
+    def set_time(self, now: float) -> None:
+        self._origin = self._clock() - now
+
+    def _clock(self) -> float:
         return time.monotonic()
 
     def sleep(self, seconds: float) -> None:
@@ -33,6 +47,22 @@ class Link:
 
     def wait_for_poll(self, interval: float, deadline: float) -> None:
         self.sleep(min(max(interval, _SHORTEST_POLL_SECONDS), deadline - self.now))
+
+    def nodes(self) -> list[int]:
+        return list(self.grid.get_node_ids())
+
+    def wait_for_nodes(self, needed: int, wanted: str, timeout: float) -> None:
+        """`wanted` says which settings need so many."""
+        deadline = self.now + (timeout if self.nodes_can_join else _REGISTRATION_SECONDS)
+        told = None
+        while (connected := len(self.nodes())) < needed:
+            if self.now >= deadline:
+                raise SaflError(
+                    f"{wanted}, but the grid has {connected} nodes. Ask for fewer, or add nodes."
+                )
+            if connected != told and self.nodes_can_join:
+                log.warning("Waiting for nodes: %d connected; %s.", told := connected, wanted)
+            self.sleep(0.25)
 
     def push(self, messages: list[Message]) -> list[str | None]:
         """Each message's id, or None where the grid refused it."""
@@ -55,26 +85,37 @@ class Link:
     def abandon(self, message_id: str) -> None:
         """The server will not pull this reply. Flower has no way to cancel the work."""
 
+    def snapshot(self) -> Any:
+        """What a checkpoint keeps of the grid: nothing, for a real one."""
+
+    def restore(self, state: Any) -> None:
+        pass
+
 
 class VirtualLink(Link):
     """A VirtualGrid, which keeps its own time."""
 
     grid: VirtualGrid
     nodes_can_join = False
-    measures_machine = False
+    is_virtual = True
 
-    @property
-    def now(self) -> float:
+    def _clock(self) -> float:
         return self.grid.now
 
     def sleep(self, seconds: float) -> None:
         self.grid.sleep(seconds)
 
     def wait_for_poll(self, interval: float, deadline: float) -> None:
-        self.grid.wait_for_poll(interval, deadline)
+        self.grid.wait_for_poll(interval, deadline - self.now)
 
     def abandon(self, message_id: str) -> None:
         self.grid.abandon(message_id)
+
+    def snapshot(self) -> Any:
+        return self.grid.snapshot()
+
+    def restore(self, state: Any) -> None:
+        self.grid.restore(state)
 
 
 class SimulationLink(Link):
@@ -101,7 +142,7 @@ class SimulationLink(Link):
         super().sleep(end - self.now)
 
     def push(self, messages: list[Message]) -> list[str | None]:
-        nodes = set(self.grid.get_node_ids())
+        nodes = set(self.nodes())
         tickets = [
             next(self._tickets) if m.metadata.dst_node_id in nodes else None for m in messages
         ]

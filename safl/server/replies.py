@@ -1,47 +1,95 @@
 """Decides whether a reply may touch the model or the metrics."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from flwr.app import ArrayRecord, Message
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+
+from safl.runtimes.flower_internals import ErrorCode
+
+Record = TypeVar("Record")
+
+_OUTCOME_OF_ERROR = {
+    ErrorCode.MESSAGE_UNAVAILABLE: "expired",
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: "expired",
+    ErrorCode.NODE_UNAVAILABLE: "node_left",
+    ErrorCode.CLIENT_APP_CRASHED: "crashed",
+}
 
 
-def examples_in(reply: Message, weighted_by_key: str) -> float:
-    """The weight that a reply claims, or NaN if it has none."""
-    records = list(reply.content.metric_records.values())
-    examples = records[0].get(weighted_by_key) if len(records) == 1 else None
-    return examples if isinstance(examples, int | float) else math.nan
+class Fault(NamedTuple):
+    outcome: str
+    explanation: str
 
 
-def find_fault(
-    reply: Message, weighted_by_key: str, model: ArrayRecord | None = None
-) -> tuple[str, str] | None:
-    """The outcome and explanation for an unusable reply. With `model`, checks its arrays too."""
+def records_of(reply: Message, kind: type[Record]) -> dict[str, Record]:
+    """As `content.array_records` and its like, which rebuild a checked dict on every use."""
+    return {name: record for name, record in reply.content.items() if type(record) is kind}
+
+
+def only(reply: Message, kind: type[Record]) -> Record:
+    """The one record of this kind in a usable reply, under whatever name the app gave it."""
+    return next(iter(records_of(reply, kind).values()))
+
+
+def metric_in(reply: Message, name: str) -> float:
+    """NaN unless the reply has one MetricRecord with a number by this name."""
+    records = list(records_of(reply, MetricRecord).values())
+    number = records[0].get(name) if len(records) == 1 else None
+    return number if isinstance(number, int | float) else math.nan
+
+
+def find_fault(reply: Message, weighted_by_key: str) -> Fault | None:
     if reply.has_error():
-        return "error", reply.error.reason or f"error code {reply.error.code}"
-    examples = examples_in(reply, weighted_by_key)
+        code = reply.error.code
+        return Fault(_OUTCOME_OF_ERROR.get(code, "error"), reply.error.reason or f"code {code}")
+    examples = metric_in(reply, weighted_by_key)
     if math.isnan(examples):
-        return "malformed", f"a reply needs exactly one MetricRecord, with {weighted_by_key!r}"
+        return Fault("malformed", f"it needs exactly one MetricRecord, with {weighted_by_key!r}")
     if not 0 < examples < math.inf:
-        return "no_examples", f"{weighted_by_key!r} is {examples}"
-    return None if model is None else _find_array_fault(reply, model)
+        return Fault("no_examples", f"{weighted_by_key!r} is {examples}")
+    return None
 
 
-def _find_array_fault(reply: Message, model: ArrayRecord) -> tuple[str, str] | None:
-    records = list(reply.content.array_records.values())
+def find_array_fault(records: Sequence[ArrayRecord], model: ArrayRecord) -> Fault | None:
     if len(records) != 1:
-        return "malformed", "a reply needs exactly one ArrayRecord"
+        return Fault("malformed", "it needs exactly one ArrayRecord")
     # An empty model lets the clients provide the first one, as Flower's FedAvg does.
     if model and records[0].keys() != model.keys():
-        return "malformed", "its arrays are not named as the model's are"
+        return Fault("malformed", "its arrays are not named as the model's are")
     for name, array in records[0].items():
         try:
             values = array.numpy()
             finite = np.isfinite(values).all()
         except (TypeError, ValueError, EOFError):
-            return "malformed", f"array {name!r} does not hold numbers"
+            return Fault("malformed", f"array {name!r} does not hold numbers")
         if model and values.shape != tuple(model[name].shape):
-            return "malformed", f"array {name!r} has shape {values.shape}, not {model[name].shape}"
+            return Fault("malformed", f"{name!r} has shape {values.shape}, not {model[name].shape}")
         if not finite:
-            return "not_finite", f"array {name!r} holds NaN or infinity"
+            return Fault("not_finite", f"array {name!r} holds NaN or infinity")
     return None
+
+
+def make_alike(replies: Sequence[Message]) -> None:
+    """Give usable replies the same record names and metrics. Flower raises if they differ."""
+    layouts = [
+        {
+            (name, len(v) if isinstance(v, list) else None)
+            for name, v in only(r, MetricRecord).items()
+        }
+        for r in replies
+    ]
+    common = {name for name, _ in set.intersection(*layouts)}
+    names = [
+        [*records_of(reply, MetricRecord), *records_of(reply, ArrayRecord)] for reply in replies
+    ]
+    if all(len(layout) == len(common) for layout in layouts) and names.count(names[0]) == len(
+        names
+    ):
+        return
+    for reply in replies:
+        kept = {name: v for name, v in only(reply, MetricRecord).items() if name in common}
+        records = [MetricRecord(kept), *records_of(reply, ArrayRecord).values()]
+        reply.content = RecordDict(dict(zip(names[0], records, strict=False)))  # type: ignore[arg-type]

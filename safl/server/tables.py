@@ -1,9 +1,12 @@
 """The two tables that every run yields. docs/results.md explains their columns."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pandas as pd
 from flwr.serverapp.strategy import Result
+
+from safl.files import atomic_file
 
 ROUND_COLUMNS = {
     "round": "int64",
@@ -25,6 +28,7 @@ UPDATE_COLUMNS = {
     "client": "int64",
     "sent_round": "int64",
     "sent_at": "float64",
+    "earliest_at": "float64",
     "arrived_at": "float64",
     "duration": "float64",
     "aggregated_round": "float64",
@@ -32,10 +36,11 @@ UPDATE_COLUMNS = {
     "staleness_weight": "float64",
     "examples": "float64",
     "outcome": "str",
+    "ray_node": "str",
 }
 
 _SECONDS = ["time", "wait_seconds", "server_seconds", "pull_seconds", "cpu_seconds"]
-_SECONDS += ["sent_at", "arrived_at", "duration"]
+_SECONDS += ["sent_at", "earliest_at", "arrived_at", "duration"]
 
 
 def tidy(table: pd.DataFrame, columns: dict[str, str]) -> pd.DataFrame:
@@ -43,11 +48,25 @@ def tidy(table: pd.DataFrame, columns: dict[str, str]) -> pd.DataFrame:
     return table.reindex(columns=list(columns)).astype(columns).round(dict.fromkeys(_SECONDS, 6))
 
 
+def read_csv(path: Path, columns: dict[str, str]) -> pd.DataFrame:
+    return tidy(pd.read_csv(path, usecols=list(columns), dtype=columns), columns)
+
+
+def _shortest(value: float) -> str:
+    """Exact, and without the ".0" on counts that are floats only because some are missing."""
+    return repr(float(value)).removesuffix(".0")
+
+
 @dataclass(kw_only=True, repr=False, eq=False)
 class Tables:
-    rounds: pd.DataFrame = field(default_factory=pd.DataFrame)
-    updates: pd.DataFrame = field(default_factory=pd.DataFrame)
+    rounds: pd.DataFrame = field(default_factory=lambda: tidy(pd.DataFrame(), ROUND_COLUMNS))
+    updates: pd.DataFrame = field(default_factory=lambda: tidy(pd.DataFrame(), UPDATE_COLUMNS))
     stop_reason: str = "completed"
+
+    def write_csv(self, folder: Path) -> None:
+        for name, table in {"rounds.csv": self.rounds, "updates.csv": self.updates}.items():
+            with atomic_file(folder / name) as file:
+                table.to_csv(file, index=False, float_format=_shortest)
 
     def __repr__(self) -> str:
         return f"<{len(self.rounds)} rounds, {len(self.updates)} tasks, {self.stop_reason}>"

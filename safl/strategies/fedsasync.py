@@ -7,6 +7,7 @@ replaces the model with their mean, weighted by examples. The last round waits f
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -15,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from safl.errors import SaflError
 from safl.server.loop import EvaluateFn, ServerLoop
-from safl.server.replies import examples_in
+from safl.server.replies import Fault, find_array_fault, find_fault, metric_in, only, records_of
 from safl.server.tables import SemiAsyncResult
 from safl.staleness import Rule, as_rule
 from safl.strategies.averaging import weighted_mean
@@ -33,7 +34,10 @@ class FedSaSync(FedAvg):
     - `max_staleness`: a reply that is more rounds late is dropped, and does not count toward M.
     - `max_seconds`: stop at this time on the run's clock.
     - `seed`: for sampling nodes.
+    - `checkpoint_dir`: a folder for the tables and a checkpoint, from which `start` resumes.
     """
+
+    min_updates = 1  # with fewer usable replies, a round leaves the model as it is
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class FedSaSync(FedAvg):
         max_staleness: int | None = None,
         max_seconds: float | None = None,
         seed: int = 42,
+        checkpoint_dir: Path | str | None = None,
         **fedavg_keywords: Any,
     ) -> None:
         super().__init__(**fedavg_keywords)
@@ -53,7 +58,8 @@ class FedSaSync(FedAvg):
         self.max_staleness = math.inf if max_staleness is None else max_staleness
         self.max_seconds = math.inf if max_seconds is None else max_seconds
         self.seed = seed
-        self.busy_nodes: set[int] = set()  # kept up to date by the server loop
+        self.checkpoint_dir = None if checkpoint_dir is None else Path(checkpoint_dir)
+        self.busy: dict[int, int] = {}  # set by the loop: the round of each busy node's task
         if not isinstance(semiasync_deg, Integral) or semiasync_deg < 1:
             raise SaflError(
                 f"semiasync_deg must be a whole number from 1 to the number of nodes, "
@@ -74,33 +80,25 @@ class FedSaSync(FedAvg):
         evaluate_fn: EvaluateFn | None = None,
     ) -> SemiAsyncResult:
         """As Flower's `start`, but `timeout` is for each task, and the result has two tables."""
-        return ServerLoop(self, grid, initial_arrays, timeout).run(
-            num_rounds,
-            train_config or ConfigRecord(),
-            evaluate_config or ConfigRecord(),
-            evaluate_fn,
+        configs = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
+        return ServerLoop(self, grid, initial_arrays, timeout, *configs, evaluate_fn).run(
+            num_rounds
         )
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        nodes = set(grid.get_node_ids())
-        size = sample_size(len(nodes), self.fraction_train, self.min_train_nodes)
-        free = nodes - self.busy_nodes
-        return self._send(MessageType.TRAIN, server_round, arrays, config, free, size)
+        nodes = self.nodes_to_train(server_round, grid)
+        return self._messages(MessageType.TRAIN, server_round, arrays, config, nodes)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        valid, _ = self._check_and_log_replies(replies, is_train=True)
+        valid = [reply for reply in replies if reply.has_content()]
         if not valid:
             return None, None
-        models = [next(iter(reply.content.array_records.values())) for reply in valid]
-        weights = [
-            examples_in(reply, self.weighted_by_key)
-            * self.staleness_weight(server_round - int(reply.metadata.group_id or server_round))
-            for reply in valid
-        ]
+        models = [only(reply, ArrayRecord) for reply in valid]
+        weights = [self.weight_of(reply, server_round) for reply in valid]
         contents = [reply.content for reply in valid]
         metrics = self.train_metrics_aggr_fn(contents, self.weighted_by_key)
         return weighted_mean(models, weights), metrics
@@ -108,10 +106,28 @@ class FedSaSync(FedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Samples busy nodes too, or the measure would drift toward the fast clients' data."""
+        nodes = self.nodes_to_evaluate(server_round, grid)
+        return self._messages(MessageType.EVALUATE, server_round, arrays, config, nodes)
+
+    def nodes_to_train(self, server_round: int, grid: Grid) -> list[int]:
+        nodes = set(grid.get_node_ids())
+        size = sample_size(len(nodes), self.fraction_train, self.min_train_nodes)
+        return sample(nodes - self.busy.keys(), size, self.seed, "train", server_round)
+
+    def nodes_to_evaluate(self, server_round: int, grid: Grid) -> list[int]:
+        """Busy nodes too, or the measure would drift toward the fast clients' data."""
         nodes = set(grid.get_node_ids())
         size = sample_size(len(nodes), self.fraction_evaluate, self.min_evaluate_nodes)
-        return self._send(MessageType.EVALUATE, server_round, arrays, config, nodes, size)
+        return sample(nodes, size, self.seed, "evaluate", server_round)
+
+    def find_fault(self, reply: Message, model: ArrayRecord) -> Fault | None:
+        """Why a training reply must not be used, if there is a reason."""
+        fault = find_fault(reply, self.weighted_by_key)
+        return fault or find_array_fault(list(records_of(reply, ArrayRecord).values()), model)
+
+    def weight_of(self, reply: Message, server_round: int) -> float:
+        staleness = server_round - int(reply.metadata.group_id or server_round)
+        return metric_in(reply, self.weighted_by_key) * self.staleness_weight(staleness)
 
     def staleness_weight(self, staleness: int) -> float:
         """The factor on a reply's examples. A reply with weight 0 is dropped."""
@@ -123,19 +139,19 @@ class FedSaSync(FedAvg):
             )
         return weight
 
-    def _send(
+    def stateful_parts(self) -> list[object]:
+        """The objects whose attributes a checkpoint keeps."""
+        return [self]
+
+    def _messages(
         self,
-        message_type: str,
+        kind: str,
         server_round: int,
         arrays: ArrayRecord,
         config: ConfigRecord,
-        candidates: set[int],
-        size: int,
+        nodes: list[int],
     ) -> list[Message]:
         # A new record each round: a straggler must not see a later round's number.
         config = ConfigRecord({**config, "server-round": server_round})
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        return [
-            Message(content, node, message_type, group_id=str(server_round))
-            for node in sample(candidates, size, self.seed, message_type, server_round)
-        ]
+        return [Message(content, node, kind, group_id=str(server_round)) for node in nodes]

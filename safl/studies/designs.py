@@ -22,6 +22,7 @@ class Design:
     datasets: Sequence[str] = (CIFAR10,)
     splits: Sequence[str] = ("iid",)
     mus: Sequence[float] = (0.0,)
+    runtimes: Sequence[str] = ("virtual",)
     seeds: int = 1
     with_fedavg: bool = True
     targets: Sequence[float] = (0.5, 0.58)  # accuracies whose time is reported
@@ -64,11 +65,18 @@ class Design:
                 data_distribution=split,
                 fraction_slow=slow,
                 proximal_mu=mu,
+                runtime=runtime,
                 run_id=run_id,
                 **({"name": "FedProxSaSync"} if mu else {}) | strategy,
             )
-            for dataset, split, slow, mu, strategy, run_id in itertools.product(
-                self.datasets, self.splits, self.slow_fractions, self.mus, strategies, run_ids
+            for runtime, dataset, split, slow, mu, strategy, run_id in itertools.product(
+                self.runtimes,
+                self.datasets,
+                self.splits,
+                self.slow_fractions,
+                self.mus,
+                strategies,
+                run_ids,
             )
         ]
 
@@ -79,6 +87,7 @@ _AXES = {
     "fraction_slow": "slow_fractions",
     "semiasync_deg": "degrees",
     "proximal_mu": "mus",
+    "runtime": "runtimes",
 }
 
 # The authors' machine. docs/fleet.md says which of their rows these times were fitted to.
@@ -112,7 +121,14 @@ def _paper() -> dict[str, Design]:
         "schedule": schedule,
         # Ray's start-up is over before the clock starts.
         "overhead": replace(
-            article, base=ARTICLE.replace(train=False, runtime="ray", startup_seconds=0)
+            article, base=ARTICLE.replace(train=False, startup_seconds=0), runtimes=("ray",)
+        ),
+        "fidelity": Design(
+            Experiment(train=False, num_clients=4, num_server_rounds=20),
+            degrees=(2, 3, 4),
+            slow_fractions=(0.25,),
+            runtimes=("ray", "supernodes"),
+            with_fedavg=False,
         ),
         "non_iid": replace(article, datasets=(CIFAR10, MNIST), splits=BOTH_SPLITS),
         "non_iid_schedule": replace(schedule, splits=BOTH_SPLITS),
@@ -132,7 +148,7 @@ def _quick() -> dict[str, Design]:
         small: dict[str, Any] = {"datasets": (MNIST_5K,), "seeds": 2, "targets": (0.5,)}
         return replace(paper[name], base=base, **small | axes)
 
-    rounds = {"num_server_rounds": 20}
+    rounds = {"num_server_rounds": 16}
     brisk_fleet = paper["overhead"].base.replace(
         num_clients=6,
         num_server_rounds=5,
@@ -142,19 +158,27 @@ def _quick() -> dict[str, Design]:
         evaluation_seconds=0.45 / 5,
     )
     return {
-        "preprint": thinned("preprint", {"num_server_rounds": 16}),
+        "preprint": thinned("preprint", {"num_server_rounds": 12}),
         "article": thinned("article", rounds, degrees=(8, 16, 18, 20), slow_fractions=(0, 0.2)),
         "fedprox": thinned("fedprox", rounds, degrees=(16,), mus=(0, 0.2)),
         "schedule": replace(
             paper["schedule"], degrees=(8, 12, 16, 18), slow_fractions=(0, 0.2), seeds=2
         ),
-        "overhead": Design(brisk_fleet, degrees=(2, 4), slow_fractions=(0, 1 / 3)),
+        "overhead": Design(
+            brisk_fleet, degrees=(2, 4), slow_fractions=(0, 1 / 3), runtimes=("ray",)
+        ),
+        "fidelity": replace(
+            paper["fidelity"],
+            base=brisk_fleet.replace(num_clients=3, num_server_rounds=3, slow_sleep_seconds=2.5),
+            degrees=(2, 3),
+            slow_fractions=(1 / 3,),
+        ),
         "non_iid": thinned("non_iid", rounds, degrees=(8, 16), slow_fractions=(0.2,)),
         "non_iid_schedule": replace(
             paper["non_iid_schedule"], degrees=(8, 12, 16), slow_fractions=(0.2,), seeds=2
         ),
         "scale": thinned(
-            "scale", {"num_server_rounds": 8, "local_epochs": 1, "batch_size": 4}, degrees=(80, 95)
+            "scale", {"num_server_rounds": 6, "local_epochs": 1, "batch_size": 4}, degrees=(80, 95)
         ),
         "scale_schedule": replace(paper["scale_schedule"], splits=("iid",), seeds=1),
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from safl.studies.claims import CLAIMS
+from safl.studies.text import as_markdown
 
 _INTRODUCTION = """\
 # Claims: {profile} profile
@@ -45,10 +46,7 @@ def record_verdicts(out: Path, profile: str, verdicts: dict[str, dict[str, str]]
     )
     counts = table["Verdict"].str.strip("*").value_counts()
     tally = ", ".join(f"{name}: {counts.get(name, 0)}" for name in ("holds", "fails", "not tested"))
-    text = _INTRODUCTION.format(profile=profile, tally=tally.capitalize()) + as_markdown(table)
+    text = _INTRODUCTION.format(profile=profile, tally=tally.capitalize()) + as_markdown(
+        table, escape=False
+    )
     (out / "claims.md").write_text(text, encoding="utf-8")
-
-
-def as_markdown(table: pd.DataFrame) -> str:
-    cells = table.astype(object).where(table.notna(), None)
-    return cells.to_markdown(index=False, floatfmt=".4g", missingval="") + "\n"

@@ -22,6 +22,8 @@ NOTEBOOKS = (
     "scheduler_overhead",
     "non_iid",
     "scalability",
+    "fidelity",
+    "your_fleet",
 )
 
 

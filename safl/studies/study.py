@@ -11,14 +11,15 @@ from matplotlib.collections import FillBetweenPolyCollection
 from safl.analysis.metrics import Runs
 from safl.analysis.style import Plot, paper_style
 from safl.errors import unknown
-from safl.runs.runner import check
+from safl.runs.dispatch import check
 from safl.runs.store import Store
 from safl.runs.sweep import run_all, stored_runs
 from safl.studies.claims import CLAIMS
 from safl.studies.designs import PROFILES, Design
 from safl.studies.options import Options
-from safl.studies.report import as_markdown, record_verdicts
+from safl.studies.report import record_verdicts
 from safl.studies.tables import with_published
+from safl.studies.text import as_csv, as_markdown
 
 _DPI = 160
 _NO_RUNS = "No run for this is stored."
@@ -50,16 +51,17 @@ class Study:
             check(experiment)
         return planned
 
-    def run(self, *designs: Design) -> list[Runs]:
+    def run(self, *designs: Design, ray_address: str | None = None) -> list[Runs]:
         """Each design's runs, from one sweep, so that no core waits between designs."""
         wanted = [design.experiments() for design in designs]
         everything = [experiment for experiments in wanted for experiment in experiments]
         cheap = [each for each in everything if not each.train and each.runtime == "virtual"]
         costly = [each for each in everything if each.train or each.runtime != "virtual"]
-        obtain = stored_runs if self._options.stored_only else run_all
-        runs = {
-            run.experiment: run for run in [*obtain(costly, self._store), *run_all(cheap, None)]
-        }
+        if self._options.stored_only:
+            found = stored_runs(costly, self._store)
+        else:
+            found = run_all(costly, self._store, ray_address=ray_address)
+        runs = {run.experiment: run for run in [*found, *run_all(cheap, None)]}
         return [Runs(runs[each] for each in experiments if each in runs) for experiments in wanted]
 
     def figure(
@@ -82,7 +84,7 @@ class Study:
                 figure.supxlabel(caption, fontsize=7, color="0.3", x=0.01, ha="left")
                 figure.savefig(stem.with_suffix(".png"), dpi=_DPI)
                 figure.savefig(stem.with_suffix(".pdf"), dpi=300, metadata={"CreationDate": None})
-            csv = _as_csv(numbers)
+            csv = as_csv(numbers)
             stem.with_name(f"{stem.name}_data.csv").write_text(csv, encoding="utf-8")
             display(
                 {"image/png": stem.with_suffix(".png").read_bytes(), "text/plain": csv},
@@ -97,9 +99,9 @@ class Study:
             return
         table, stem = build(runs, *args), self._out / f"{self.name}_{name}"
         markdown = f"Data: {runs.caption}.\n\n{as_markdown(table)}"
-        stem.with_suffix(".csv").write_text(_as_csv(table), encoding="utf-8")
+        stem.with_suffix(".csv").write_text(as_csv(table), encoding="utf-8")
         stem.with_suffix(".md").write_text(markdown, encoding="utf-8")
-        display({"text/markdown": markdown, "text/plain": _as_csv(table)}, raw=True)
+        display({"text/markdown": markdown, "text/plain": as_csv(table)}, raw=True)
 
     def judge(self, evidence: str, runs: Runs) -> None:
         """The verdicts on the claims that name this `evidence`. They also go into claims.md."""
@@ -127,12 +129,8 @@ class Study:
         table = pd.DataFrame(
             {"claim": key, "verdict": found["verdict"]} for key, found in verdicts.items()
         )
-        display({"text/markdown": "\n".join(lines), "text/plain": _as_csv(table)}, raw=True)
+        display({"text/markdown": "\n".join(lines), "text/plain": as_csv(table)}, raw=True)
 
     @staticmethod
     def say(text: str) -> None:
         display({"text/markdown": text, "text/plain": text}, raw=True)
-
-
-def _as_csv(table: pd.DataFrame) -> str:
-    return table.to_csv(index=False, float_format="%.6g", lineterminator="\n")

@@ -106,4 +106,5 @@ def ours(runs: Runs, metrics: list[str], targets: tuple[float, ...] = ()) -> pd.
     table = over_seeds(runs.summary(targets))
     labels = [name for name in ("data_distribution", "proximal_mu") if table[name].nunique() > 1]
     times = [time_column(target) + suffix for target in targets for suffix in ("", "_n")]
-    return _show(table, [*labels, "number_slow"], [*metrics, *times])
+    labels += [] if runs[0].experiment.fleet_seconds else ["number_slow"]
+    return _show(table, labels, [*metrics, *times])

@@ -11,6 +11,7 @@ import pytest
 
 import safl
 from safl.learning import training
+from safl.runs import dispatch
 from safl.runs.fingerprint import _outcome
 from safl.runs.store import Store
 from tests.helpers import still_running, wait_until
@@ -19,14 +20,13 @@ from tests.helpers import still_running, wait_until
 @pytest.fixture
 def trainings(monkeypatch):
     """The experiments that sweeps in this process train."""
-    module, trained = sys.modules[safl.sweep.__module__], []
-    play = module.play_virtually
+    trained, play = [], dispatch.play_virtually
 
-    def noting(experiment, data, *rest):
-        trained.extend([experiment] if data else [])
-        return play(experiment, data, *rest)
+    def noting(work, *rest):
+        trained.append(work.experiment)
+        return play(work, *rest)
 
-    monkeypatch.setattr(module, "play_virtually", noting)
+    monkeypatch.setattr(dispatch, "play_virtually", noting)
     yield trained
     _outcome.cache_clear()
 

@@ -24,3 +24,4 @@ def test_the_simulation_grid_is_recognised():
 
 def test_the_engine_still_makes_the_pool_that_is_widened():
     assert "with ThreadPoolExecutor() as" in inspect.getsource(vce_api.run_api)
+    assert vce_api.__name__ in inspect.getsource(flower_internals)

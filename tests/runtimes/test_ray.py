@@ -1,4 +1,4 @@
-"""One real Ray for all of these, started by ray_session, which applies the network guard."""
+"""Flower's Ray simulation. Every Ray here starts in `guarded`, which applies the network guard."""
 
 import ipaddress
 import os
@@ -10,8 +10,11 @@ import pytest
 
 import safl
 from safl.learning.data import load_data
-from safl.runtimes.ray_session import ray_session
-from tests.helpers import still_running, wait_until
+from safl.privacy import require_guard
+from safl.runs.assembly import Work
+from safl.runs.dispatch import play_all
+from safl.runtimes.ray_simulation import cores_per_client
+from tests.helpers import still_running
 
 CLIENTS = 7  # one more than Flower's engine runs at once on two cores
 REPLAYED = safl.Experiment(
@@ -31,15 +34,14 @@ TRAINED = REPLAYED.replace(train=True, name="FedAvg", number_slow=0, num_server_
 @pytest.fixture(scope="module")
 def ray():
     others = set(psutil.Process().children(recursive=True))
-    with ray_session(CLIENTS) as play:
-        replayed = play(REPLAYED, None, lambda: None)
-        trained = play(TRAINED, load_data("mnist-5k"), lambda: None)
-        processes = still_running(set(psutil.Process().children(recursive=True)) - others)
-        sockets = [socket for process in processes for socket in process.net_connections("inet")]
-        # Ray's actors overwrite their environment with their title, so ask its daemons.
-        daemons = [p for p in processes if p.name() in ("gcs_server", "raylet")]
-        environments = [process.environ() for process in daemons]
-        guards = [Path(env["HOME"], "ray_bootstrap_config.yaml").exists() for env in environments]
+    results = play_all([Work(REPLAYED), Work(TRAINED, load_data("mnist-5k"))], None, None)
+    _, replayed = next(results)
+    processes = still_running(set(psutil.Process().children(recursive=True)) - others)
+    sockets = [socket for process in processes for socket in process.net_connections("inet")]
+    # Ray's actors overwrite their environment with their title, so ask its daemons.
+    environments = [p.environ() for p in processes if p.name() in ("gcs_server", "raylet")]
+    guards = [Path(env["HOME"], "ray_bootstrap_config.yaml").exists() for env in environments]
+    ((_, trained),) = results
     return SimpleNamespace(**locals())
 
 
@@ -72,10 +74,24 @@ def test_ray_is_guarded_and_on_loopback(ray):
 
 
 def test_nothing_is_left_behind(ray):
-    wait_until(lambda: not still_running(ray.processes), seconds=10)
+    assert not still_running(ray.processes)
     assert not Path(ray.environments[0]["HOME"]).exists()
+
+
+def test_the_guard_is_required(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(RuntimeError, match="metadata"):
+        require_guard()
 
 
 def test_a_fleet_too_large_for_memory_is_refused_before_ray_starts():
     with pytest.raises(safl.SaflError, match="GB for 25000 clients"):
         safl.run(safl.Experiment(runtime="ray", num_clients=25_000))
+
+
+@pytest.mark.parametrize(
+    ("cores", "clients", "share"),
+    [([6], 6, 1), ([64, 64], 4, 32), ([1, 1], 6, 0.3333), ([4, 2], 3, 2)],
+)
+def test_a_cluster_gets_an_actor_for_each_client(cores, clients, share):
+    assert cores_per_client(cores, clients) == share

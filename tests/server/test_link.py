@@ -1,36 +1,8 @@
-import time
-
 from flwr.app import Message, RecordDict
 
 import safl
 from safl.server.link import Link, SimulationLink, link_to
-from tests.helpers import grid_of, model
-
-
-class WallGrid:
-    """A VirtualGrid behind another type, whose clock follows the wall's."""
-
-    def __init__(self, seconds):
-        self.inner, self.started = grid_of(seconds), time.monotonic()
-        self.open, self.most_for_one_node = {}, 0
-
-    def get_node_ids(self):
-        return self.inner.get_node_ids()
-
-    def push_messages(self, messages):
-        self.inner.sleep(time.monotonic() - self.started - self.inner.now)
-        ids = self.inner.push_messages(messages)
-        self.open |= {m.metadata.message_id: m.metadata.dst_node_id for m in messages}
-        nodes = list(self.open.values())
-        self.most_for_one_node = max(self.most_for_one_node, *map(nodes.count, nodes))
-        return ids
-
-    def pull_messages(self, ids):
-        self.inner.sleep(time.monotonic() - self.started - self.inner.now)
-        replies = self.inner.pull_messages(ids)
-        for reply in replies:
-            del self.open[reply.metadata.reply_to_message_id]
-        return replies
+from tests.helpers import WallGrid, model
 
 
 class InMemoryGrid(WallGrid):

@@ -82,6 +82,7 @@ def test_a_repeated_reply_with_a_false_round_counts_once_at_its_true_staleness()
     strategy = safl.FedSaSync(semiasync_deg=1, staleness_decay=[1, 1, 0.25])
     result = strategy.start(grid, model(0), 3)
     assert result.rounds["updates"].tolist() == [1, 1, 2]
+    assert result.updates["outcome"].value_counts().to_dict() == {"aggregated": 4, "duplicate": 4}
     assert value(result.arrays) == pytest.approx(4.4)
 
 

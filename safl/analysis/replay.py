@@ -1,0 +1,88 @@
+"""Replays a real run's delays on the virtual clock, and measures how well that predicts."""
+
+import pandas as pd
+
+from safl.analysis.metrics import Runs
+from safl.experiment import Experiment
+from safl.fleet_file import parse_fleet
+from safl.runs.record import Run
+from safl.runs.runner import run as run_one
+
+SUPERNODE_POLL_SECONDS = 3.0  # fixed in Flower's SuperNode
+
+# The most that the total time may be off, in percent.
+LIMITS = {"replay": 5, "prediction": 10}
+
+
+def replay(run: Run) -> Experiment:
+    """`run`'s experiment on the virtual clock, with the task and server times that it saw."""
+    real = run.experiment
+    node_poll = SUPERNODE_POLL_SECONDS if real.runtime == "supernodes" else real.node_poll_seconds
+    return real.replace(
+        runtime="virtual",
+        fleet_seconds=tuple(parse_fleet(run.updates.to_csv(index=False), node_poll).values()),
+        node_poll_seconds=node_poll,
+        evaluation_seconds=round(run.rounds["server_seconds"].mean(), 6),
+        number_slow=0,
+        startup_seconds=0,
+    )
+
+
+def round_times(runs: Runs) -> pd.DataFrame:
+    """When each round of each real run ended, and when the virtual clock says that it does.
+
+    `source` is `real`; `nominal`, from the experiment's fleet; `replay`, from that run's delays;
+    or `prediction`, from the delays of the runs with another M (`delays_of`) on that runtime.
+    """
+
+    def times(real: Run) -> pd.DataFrame:
+        same = {
+            name: getattr(real.experiment, name) for name in ("runtime", "number_slow", "run_id")
+        }
+        degree = {"name": real.experiment.name, "semiasync_deg": real.experiment.semiasync_deg}
+        found = {("real", ""): real, ("nominal", ""): _timing_of(real.experiment)}
+        for donor in runs.where(**same):
+            source = "replay" if donor is real else "prediction"
+            found[source, f"M = {donor.experiment.degree}"] = _timing_of(
+                replay(donor).replace(**degree)
+            )
+        return pd.concat(
+            run.rounds[["round", "time"]].assign(source=source, delays_of=delays_of)
+            for (source, delays_of), run in found.items()
+        ).assign(runtime_name=real.experiment.runtime)
+
+    table = runs.join(times).drop(columns="runtime", errors="ignore")
+    table = table.rename(columns={"runtime_name": "runtime"})
+    return table[
+        ["runtime", "number_slow", "strategy", "run_id", "source", "delays_of", "round", "time"]
+    ]
+
+
+def fidelity(runs: Runs) -> pd.DataFrame:
+    """Each virtual run's total time against the real one's, and whether it is within its limit."""
+    times = round_times(runs)
+    keys = ["runtime", "number_slow", "strategy", "run_id"]
+    totals = times.groupby([*keys, "source", "delays_of"], sort=False, as_index=False)["time"].max()
+    real = totals.query("source == 'real'")[[*keys, "time"]].rename(
+        columns={"time": "real_seconds"}
+    )
+    table = real.merge(totals.query("source != 'real'").rename(columns={"time": "virtual_seconds"}))
+    table["error_pct"] = 100 * (table["virtual_seconds"] / table["real_seconds"] - 1)
+    table["limit_pct"] = table["source"].map(LIMITS)
+    within = (table["error_pct"].abs() <= table["limit_pct"]).map(
+        {True: "within", False: "outside"}
+    )
+    return table.assign(verdict=within.where(table["limit_pct"].notna()))
+
+
+def finding(runs: Runs) -> str:
+    judged = fidelity(runs).dropna(subset="verdict")
+    return " ".join(
+        f"On `{runtime}`, {(rows['verdict'] == 'within').sum()} of {len(rows)} {source}s are "
+        f"within {LIMITS[source]}%; the worst is {rows['error_pct'].abs().max():.1f}% off."
+        for (runtime, source), rows in judged.groupby(["runtime", "source"], sort=False)
+    )
+
+
+def _timing_of(experiment: Experiment) -> Run:
+    return run_one(experiment.replace(runtime="virtual", train=False))

@@ -1,0 +1,64 @@
+"""The ServerApp. Its run config is the settings of an Experiment, and `out`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.serverapp import Grid, ServerApp
+
+from safl.errors import SaflError
+from safl.experiment import Experiment
+from safl.flower_app.client import describe
+from safl.learning.data import load_data
+from safl.runs.assembly import Work, first_model, play
+from safl.runs.folder import begin_in, finish_in
+from safl.runs.record import as_run
+from safl.runtimes.flower_internals import is_simulation
+from safl.server.link import link_to
+from safl.server.tables import SemiAsyncResult
+
+_WARM_UP_ATTEMPTS = 10
+_WARM_UP_TIMEOUT_SECONDS = 900
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    # A run config has no null and no lists: "" leaves a default, and a list is JSON text.
+    settings = {
+        key: json.loads(value) if str(value).startswith("[") else value  # type: ignore[arg-type]
+        for key, value in context.run_config.items()
+        if value != "" and key != "out"
+    }
+    experiment = Experiment(**settings, runtime="flwr-ray" if is_simulation(grid) else "supernodes")
+    data = load_data(experiment.dataset_name) if experiment.train else None
+    out = Path(str(context.run_config["out"])).resolve()
+    begin_in(out, experiment, data)
+    finish_in(out, as_run(experiment, data, play_on_wall_clock(Work(experiment, data, out), grid)))
+    print(f"Results are in {out}")
+
+
+def play_on_wall_clock(work: Work, grid: Grid) -> SemiAsyncResult:
+    config = describe(work.experiment, work.data)
+    if is_simulation(grid):
+        _warm_up(grid, work.experiment.num_clients, config)
+    return play(work, grid, first_model(work.experiment), config)
+
+
+def _warm_up(grid: Grid, num_clients: int, config: ConfigRecord) -> None:
+    """Returns once all clients have run at the same moment, so that no run measures a queue."""
+    link_to(grid).wait_for_nodes(num_clients, f"num-clients is {num_clients}", timeout=0)
+    if (nodes := len(list(grid.get_node_ids()))) > num_clients:
+        raise SaflError(f"num-clients is {num_clients}, but the grid has {nodes} nodes.")
+    for _ in range(_WARM_UP_ATTEMPTS):
+        content = RecordDict({"config": config})
+        queries = [Message(content, node, MessageType.QUERY) for node in grid.get_node_ids()]
+        replies = list(grid.send_and_receive(queries, timeout=_WARM_UP_TIMEOUT_SECONDS))
+        if failure := next((reply for reply in replies if reply.has_error()), None):
+            raise SaflError(f"A client could not start: {failure.error.reason}")
+        spans = np.array([reply.content["metrics"]["span"] for reply in replies])
+        if len(spans) == num_clients and spans[:, 0].max() < spans[:, 1].min():
+            return
+    raise SaflError(f"Ray could not run {num_clients} clients at once. Give it more CPUs.")

@@ -1,0 +1,64 @@
+import pandas as pd
+import pytest
+
+import safl
+from safl.analysis import advice, replay
+from safl.analysis.metrics import Runs
+from safl.studies.text import as_csv, as_markdown
+
+BASE = safl.Experiment(
+    train=False,
+    num_clients=6,
+    number_slow=2,
+    semiasync_deg=4,
+    num_server_rounds=12,
+    evaluation_seconds=0.45,
+)
+
+
+@pytest.mark.parametrize("poll", [0, 0.05, 3])
+def test_a_runs_updates_file_gives_that_run_again(poll, tmp_path):
+    run = safl.run(BASE.replace(polling_interval=poll), out=tmp_path)
+    again = safl.run(run.experiment.replace(number_slow=0, fleet_file=tmp_path / "updates.csv"))
+    assert again.rounds.equals(run.rounds)
+    assert safl.run(safl.replay(run)).rounds.equals(run.rounds)
+
+
+def test_a_node_that_polls_makes_its_tasks_wait():
+    fleet = {"fleet_seconds": [[1], [5]], "node_poll_seconds": 3, "polling_interval": 0}
+    run = safl.run(safl.Experiment(train=False, name="FedAvg", num_server_rounds=2, **fleet))
+    # Round 2 starts at 5 s. Client 0 has looked at 4 s and looks at 7 s; client 1 looks at 8 s.
+    assert run.updates["arrived_at"].tolist() == [1, 5, 8, 13]
+
+
+def test_delays_seen_through_polling_nodes_and_transport_predict_another_m():
+    def real(degree):
+        run = safl.run(
+            BASE.replace(semiasync_deg=degree, node_poll_seconds=3, evaluation_seconds=0)
+        )
+        run.updates["duration"] -= 0.7  # the client does not see its transport
+        return run
+
+    table = replay.fidelity(Runs([real(4), real(6)])).set_index(["strategy", "source"])
+    assert table["verdict"].dropna().tolist() == ["within"] * 4
+    assert table.loc[("M = 6", "prediction"), "delays_of"] == "M = 4"
+    assert table["error_pct"].abs().max() < 3
+
+
+def test_the_recommended_m_is_the_number_of_fast_clients(tmp_path):
+    file = tmp_path / "fleet.csv"
+    file.write_text("client,seconds\n" + "".join(f"{c},{1 if c < 6 else 10}\n" for c in range(8)))
+    runs = advice.try_every_degree(file)
+    assert [run.experiment.degree for run in runs] == list(range(1, 9))
+    degree, reason = advice.recommend(runs)
+    assert degree == 6
+    assert "Rounds take 1 s against FedAvg's 10 s" in reason
+
+    file.write_text("client,seconds\n0,1\n1,1\n2,1.05\n")
+    assert advice.recommend(advice.try_every_degree(file))[0] == 3
+
+
+def test_client_names_stay_text():
+    table = pd.DataFrame({"name": ["=cmd()", "<b>a|b</b>"], "seconds": [-1.5, 2]})
+    assert as_csv(table) == "name,seconds\n'=cmd(),-1.5\n<b>a|b</b>,2\n"
+    assert r"\<b\>a\|b\</b\>" in as_markdown(table)

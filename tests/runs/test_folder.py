@@ -1,0 +1,87 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import safl
+from safl.learning import training
+from safl.runs.fingerprint import _outcome
+from safl.runs.store import Store
+from tests.helpers import wait_until
+
+
+class Killed(BaseException):
+    pass
+
+
+def stop_after_two_rounds(experiment, out):
+    rounds = iter([None, None])
+
+    def on_round():
+        if next(rounds, Killed):
+            raise Killed
+
+    with pytest.raises(Killed):
+        safl.run(experiment, out=out, on_round=on_round)
+
+
+def test_after_sigkill_the_same_command_gives_the_uninterrupted_result(tiny, tmp_path):
+    experiment = tiny.replace(num_server_rounds=12)
+    settings = [f"{name}={getattr(experiment, name)}" for name in experiment.model_fields_set]
+    code = "import sys, safl.cli; sys.exit(safl.cli.main())"
+    process = subprocess.Popen([sys.executable, "-c", code, "run", *settings, "--out", tmp_path])
+    try:
+        wait_until((tmp_path / "checkpoint.npz").exists)
+    finally:
+        process.kill()
+        process.wait()
+    assert safl.Run.load(tmp_path).stop_reason == "running"
+
+    rounds = []
+    resumed = safl.run(experiment, out=tmp_path, on_round=lambda: rounds.append(1))
+    whole = safl.run(experiment)
+    assert 0 < len(rounds) < 12
+    assert resumed.arrays == whole.arrays
+    stored = safl.Run.load(tmp_path)
+    assert stored.rounds.equals(whole.rounds) and stored.updates.equals(whole.updates)
+    assert np.array_equal(
+        np.load(tmp_path / "model.npz")["fc3.bias"], whole.arrays["fc3.bias"].numpy()
+    )
+    assert not (tmp_path / "checkpoint.npz").exists()
+
+
+def test_a_stopped_run_goes_on_only_with_the_same_settings_and_code(tiny, tmp_path, monkeypatch):
+    stop_after_two_rounds(tiny, tmp_path)
+    with pytest.raises(safl.SaflError, match="other settings"):
+        safl.run(tiny.replace(learning_rate=0.01), out=tmp_path)
+    with monkeypatch.context() as patched, pytest.raises(safl.SaflError, match="other numbers"):
+        patched.setattr(training, "MOMENTUM", 0.5)
+        _outcome.cache_clear()
+        safl.run(tiny, out=tmp_path)
+    _outcome.cache_clear()
+    assert len(safl.Run.load(tmp_path).rounds) == 2
+    assert (
+        len(safl.run(tiny.replace(num_server_rounds=1), out=tmp_path, overwrite=True).rounds) == 1
+    )
+
+
+def test_a_sweep_resumes_a_large_run_in_its_middle(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("safl.runs.dispatch._LARGE_RUN_EXAMPLES", 0)
+    whole, trained = safl.run(tiny, workers=1), []
+    train = training.train
+
+    def dying(*arguments):
+        if any(tmp_path.glob(".*/checkpoint.npz")) and not trained:
+            trained.append("killed")
+            raise Killed
+        trained.extend([1] if trained else [])
+        return train(*arguments)
+
+    monkeypatch.setattr(training, "train", dying)
+    with pytest.raises(Killed):
+        safl.sweep(tiny, store=tmp_path, workers=1)
+    (run,) = safl.sweep(tiny, store=tmp_path, workers=1)
+    assert run.rounds.equals(whole.rounds)
+    assert trained.count(1) == whole.rounds["updates"][1:].sum()
+    assert list(tmp_path.iterdir()) == [Store(tmp_path).folder(tiny)]
