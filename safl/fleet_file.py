@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from statistics import median
+from unicodedata import normalize
 
 from safl.errors import SaflError
 
@@ -20,6 +21,7 @@ FleetSeconds = tuple[tuple[float | None, ...], ...]
 Row = dict[str, str]
 
 _SEPARATORS = ",;\t|"
+_SUMMARY = r"((grand |sub)?totals?|sum|average|avg|mean|median|min|max):?"
 _LAYOUTS = ({"client", "seconds"}, {"client", "sent_at", "arrived_at"})
 
 
@@ -96,12 +98,14 @@ def _below(header: list[str], lines: list[str], start: int, separator: str) -> d
 
 
 def _cells(row: list[str]) -> list[str]:
-    return [" ".join(cell.split()).casefold() for cell in row]
+    return [" ".join(normalize("NFKC", cell).split()).casefold() for cell in row]
 
 
 def _client_name(line: int, row: Row) -> str:
     if not row["client"]:
         raise SaflError(f"row {line} has no client.")
+    if re.fullmatch(_SUMMARY, row["client"]):
+        raise SaflError(f"row {line} looks like a summary. Delete it, or rename that client.")
     whole = re.fullmatch(r"0*(\d+)(?:[.,]0+)?", row["client"])  # 7, 07 and 7.0 are one client
     return whole[1] if whole else row["client"]
 

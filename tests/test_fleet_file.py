@@ -50,6 +50,7 @@ def test_files_as_people_save_them(text, saved):
         ("client,seconds\n0,-1\n", "row 2: `seconds` is '-1'"),
         ("client,seconds\n0,nan\n", "row 2"),
         ("client,seconds\n0\n", "row 2: `seconds` is ''"),
+        ("client,seconds\n0,1\nTotal,1\n", "row 3 looks like a summary"),
         ("client,seconds\n,1\n", "row 2 has no client"),
         ("client,seconds\n0,1,5\n", "row 2 has more cells"),
         ("client;seconds\n0;1.500\n", "row 2: '1.500' could be a decimal or a thousands mark"),

@@ -33,7 +33,7 @@ def describe_fleet(fleet_file: Path | str) -> pd.DataFrame:
     return pd.DataFrame(rows).rename_axis("client").reset_index()
 
 
-def try_every_degree(fleet_file: Path | str, tasks_per_client: int = 20, **settings: Any) -> Runs:
+def try_every_degree(fleet_file: Path | str, tasks_per_client: int = 10, **settings: Any) -> Runs:
     """A run for each M, or for 100 evenly spaced ones. All aggregate about as many updates."""
     if not isinstance(tasks_per_client, int) or not 3 <= tasks_per_client <= 1000:
         raise SaflError(f"tasks_per_client must be from 3 to 1000, not {tasks_per_client!r}.")

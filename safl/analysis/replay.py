@@ -62,12 +62,16 @@ def fidelity(runs: Runs) -> pd.DataFrame:
     """Each virtual run's total time against the real one's, and whether it is within its limit."""
     times = round_times(runs)
     keys = ["runtime", "number_slow", "strategy", "run_id"]
-    totals = times.groupby([*keys, "source", "delays_of"], sort=False, as_index=False)["time"].max()
-    real = totals.query("source == 'real'")[[*keys, "time"]].rename(
-        columns={"time": "real_seconds"}
+    ends = times.groupby([*keys, "source", "delays_of"], sort=False)["time"]
+    totals = ends.agg(total="max", before_last=lambda time: time.nlargest(2).min()).reset_index()
+    real = totals.query("source == 'real'").drop(columns=["source", "delays_of"])
+    both = real.merge(totals.query("source != 'real'"), on=keys, suffixes=("_real", ""))
+    table = both[[*keys, "source", "delays_of"]].assign(
+        real_seconds=both["total_real"],
+        virtual_seconds=both["total"],
+        error_before_last_round_pct=100 * (both["before_last"] / both["before_last_real"] - 1),
+        error_pct=100 * (both["total"] / both["total_real"] - 1),
     )
-    table = real.merge(totals.query("source != 'real'").rename(columns={"time": "virtual_seconds"}))
-    table["error_pct"] = 100 * (table["virtual_seconds"] / table["real_seconds"] - 1)
     table["limit_pct"] = table["source"].map(LIMITS)
     within = (table["error_pct"].abs() <= table["limit_pct"]).map(
         {True: "within", False: "outside"}

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
+from flwr.app import Array, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from joblib import delayed
 from threadpoolctl import ThreadpoolController
@@ -48,14 +48,14 @@ def execute(
 
 def copy_content(content: RecordDict) -> RecordDict:
     """A copy that shares only immutable values, such as the arrays' bytes."""
-    return RecordDict(
-        {
-            name: ArrayRecord(dict(record))
-            if isinstance(record, ArrayRecord)
-            else type(record)({key: copy(value) for key, value in record.items()})  # type: ignore[misc]
-            for name, record in content.items()
-        }
-    )
+    own = content.copy()
+    for name, record in content.items():
+        copied: Any = record.copy()
+        for key, value in record.items():
+            if isinstance(value, list | Array):
+                copied[key] = copy(value)
+        own[name] = copied
+    return own
 
 
 def _execute_here(app: ClientApp, work: list[NodeWork]) -> list[tuple[Context, list[Message]]]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from logging import getLogger
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from flwr.app import Message, MetricRecord
 
@@ -29,13 +29,19 @@ def loss_and_accuracy(metrics: MetricRecord | None) -> dict[str, object]:
     }
 
 
+class _Request(NamedTuple):
+    node: int
+    server_round: int
+    deadline: float
+
+
 class Evaluations:
     """Collects replies whenever they come, and credits them to the round that they evaluate."""
 
     def __init__(self, strategy: "FedSaSync", link: Link, timeout: float) -> None:
         self.metrics: dict[int, MetricRecord] = {}
         self.clients_by_round: dict[int, int] = {}
-        self.in_flight: dict[str, tuple[int, float]] = {}  # round and deadline, by message id
+        self.in_flight: dict[str, _Request] = {}
         self._strategy = strategy
         self._link = link
         self._timeout = timeout
@@ -44,8 +50,13 @@ class Evaluations:
         self._faults_told: set[str] = set()
 
     def send(self, server_round: int, messages: list[Message]) -> None:
-        for message_id in filter(None, self._link.push(messages)):
-            self.in_flight[message_id] = server_round, self._link.now + self._timeout
+        deadline = self._link.now + self._timeout
+        for message, message_id in zip(messages, self._link.push(messages), strict=True):
+            if message_id is None:
+                continue
+            self.in_flight[message_id] = _Request(
+                message.metadata.dst_node_id, server_round, deadline
+            )
             self._outstanding[server_round] += 1
 
     def take_own(self, replies: list[tuple[str, Message]]) -> list[tuple[str, Message]]:
@@ -57,25 +68,27 @@ class Evaluations:
             else:
                 others.append((message_id, reply))
         while self._next_deadline <= self._link.now + 1e-9:
-            message_id = next(iter(self.in_flight))
-            self._link.abandon(message_id)
-            self._settle(message_id)
+            self._give_up(next(iter(self.in_flight)))
         return others
 
     def poll(self) -> None:
         self.take_own(self._link.pull(self.in_flight))
 
-    def wait_for_all(self) -> None:
+    def finish(self, silent_nodes: set[int]) -> None:
+        """Wait for the last evaluations, but not from nodes that left their training unanswered."""
+        for message_id, request in list(self.in_flight.items()):
+            if request.node in silent_nodes:
+                self._give_up(message_id)
         while self.in_flight:
             self._link.wait_for_poll(self._strategy.polling_interval, self._next_deadline)
             self.poll()
 
     @property
     def _next_deadline(self) -> float:
-        return next((deadline for _, deadline in self.in_flight.values()), math.inf)
+        return next((request.deadline for request in self.in_flight.values()), math.inf)
 
     def _receive(self, message_id: str, reply: Message) -> None:
-        server_round, _ = self.in_flight[message_id]
+        server_round = self.in_flight[message_id].server_round
         fault = find_fault(reply, self._strategy.weighted_by_key)
         if fault is None:
             self._replies[server_round].append(reply)
@@ -84,8 +97,12 @@ class Evaluations:
             log.warning("Round %d: an evaluation was left out: %s", server_round, fault.explanation)
         self._settle(message_id)
 
+    def _give_up(self, message_id: str) -> None:
+        self._link.abandon(message_id)
+        self._settle(message_id)
+
     def _settle(self, message_id: str) -> None:
-        server_round, _ = self.in_flight.pop(message_id)
+        server_round = self.in_flight.pop(message_id).server_round
         self._outstanding[server_round] -= 1
         if self._outstanding[server_round] or not (replies := self._replies.pop(server_round, [])):
             return

@@ -68,6 +68,11 @@ class Ledger:
     def oldest_dispatch(self) -> float:
         return next((task.sent_at for task in self.in_flight.values()), math.inf)
 
+    def silent_nodes(self) -> set[int]:
+        """Those whose latest task has had no reply."""
+        latest = {task.node: task for task in self._tasks}
+        return {node for node, task in latest.items() if task.arrived_at is None}
+
     def table(self, nodes: list[int]) -> pd.DataFrame:
         """A row for each task. Nodes that never told their number get the unused ones in order."""
         taken = set(self._reported_clients.values())

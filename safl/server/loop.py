@@ -82,7 +82,7 @@ class ServerLoop:
                 self._checkpoints.save_if_affordable(self._snapshot, self._tabulate)
         for message_id in self.ledger.in_flight:
             self.link.abandon(message_id)
-        self.evaluations.wait_for_all()
+        self.evaluations.finish(self.ledger.silent_nodes())
         if self._checkpoints:
             self._checkpoints.save_tables(self._tabulate())
         return self._tabulate()

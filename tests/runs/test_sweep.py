@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from flwr.app import Array
 
 import safl
 from safl.learning import training
@@ -158,3 +160,15 @@ def test_a_stopped_sweep_leaves_no_worker_and_goes_on(stop, tiny, tmp_path, trai
     runs = safl.sweep(tiny, run_id=[*done, missing], store=tmp_path, workers=1)
     assert [experiment.run_id for experiment in trainings] == [missing]
     assert same_tables(runs[0], safl.run(runs[0].experiment))
+
+
+def test_many_runs_in_one_process_keep_no_models_and_add_no_workers(tiny):
+    def footprint_after(run_ids):
+        for run_id in run_ids:
+            safl.run(tiny.replace(num_server_rounds=1, run_id=run_id), workers=2)
+        gc.collect()
+        arrays = sum(type(thing) is Array for thing in gc.get_objects())
+        return arrays, len(still_running(psutil.Process().children(recursive=True)))
+
+    (arrays, workers), (later_arrays, later_workers) = map(footprint_after, (range(2), range(18)))
+    assert later_arrays <= arrays and later_workers <= workers

@@ -1,7 +1,5 @@
 """An existing cluster: two Ray nodes on loopback, started here under the network guard."""
 
-import os
-import subprocess
 import time
 
 import pytest
@@ -14,27 +12,13 @@ from safl.runtimes.guarded import guarded
 
 def two_nodes(send):
     require_guard()
-    address = f"127.0.0.1:{_free_port()}"
-    shared = [
-        "--num-cpus=1",
-        "--num-gpus=0",
-        '--resources={"TPU":0}',
-        "--node-ip-address=127.0.0.1",
-    ]
-    shared += ["--disable-usage-stats", "--dashboard-agent-listen-port=0", "--block"]
-    head = ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false"]
-    for role in (head, [f"--address={address}"]):
-        ports = ["--min-worker-port=0", "--max-worker-port=0"]
-        node = subprocess.Popen(
-            ["ray", "start", *role, *shared, *ports], stdout=subprocess.PIPE, env=unbuffered()
-        )
-        assert any(b"--block" in line for line in node.stdout)
-    send(address)
+    from ray.cluster_utils import Cluster  # `ray start` adds no node while Ray is on loopback
+
+    node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    cluster.add_node(**node)
+    send(cluster.address)
     time.sleep(3600)
-
-
-def unbuffered():
-    return os.environ | {"PYTHONUNBUFFERED": "1"}
 
 
 @pytest.fixture(scope="module")

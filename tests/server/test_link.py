@@ -1,3 +1,5 @@
+import math
+
 from flwr.app import Message, RecordDict
 
 import safl
@@ -35,3 +37,14 @@ def test_abandoning_a_task_lets_the_nodes_next_message_through():
     link.abandon(training)
     link.sleep(0.02)
     assert [ticket for ticket, _ in link.pull([evaluation])] == [evaluation]
+
+
+def test_the_end_of_a_run_does_not_wait_for_a_stragglers_evaluations():
+    class Hanging(WallGrid):
+        def pull_messages(self, ids):
+            straggler = self.get_node_ids()[2]
+            return super().pull_messages([key for key in ids if self.open[key] != straggler])
+
+    strategy = safl.FedSaSync(semiasync_deg=2, polling_interval=0.01, max_seconds=0.5)
+    result = strategy.start(Hanging([0.01] * 3), model(0), num_rounds=10_000, timeout=math.inf)
+    assert set(result.rounds["evaluated_clients"]) == {2}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
 
 import safl
 from tests.helpers import grid_of, model, play, reply_with, toy_app, value
@@ -121,3 +122,28 @@ def test_it_waits_for_nodes_to_connect():
 
     result = safl.FedSaSync(semiasync_deg=3).start(SlowToConnect(toy_app(), 3), model(0), 1)
     assert result.rounds[["time", "updates"]].values.tolist() == [[1, 3]]
+
+
+def test_a_client_dropped_as_stale_gets_the_current_model_and_is_accepted_again():
+    grid = safl.VirtualGrid(
+        toy_app(), 3, lambda client, task: 10 if (client, task) == (0, 0) else 1
+    )
+    result = safl.FedSaSync(semiasync_deg=2, max_staleness=1).start(grid, model(0), 14)
+    outcomes = result.updates.query("client == 0")["outcome"].tolist()
+    assert outcomes == ["too_stale"] + ["aggregated"] * 4
+    assert value(result.arrays) == 14
+
+
+def test_a_reply_with_other_record_names_or_metrics_does_not_end_the_run():
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        if context.node_config["partition-id"]:
+            return reply_with(message, model(1), loss=1.0)
+        metrics = MetricRecord({"num-examples": 1, "loss": 3.0, "extra": [1, 2]})
+        return Message(RecordDict({"a": model(3), "b": metrics}), reply_to=message)
+
+    result = safl.SemiAsync(FedAvg(), semiasync_deg=2).start(grid_of([1, 1], app), model(0), 1)
+    assert value(result.arrays) == 2
+    assert dict(result.train_metrics_clientapp[1]) == {"loss": 2}

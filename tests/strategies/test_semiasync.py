@@ -29,6 +29,14 @@ STOCK = {
 }
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """QFedAvg and Bulyan collect garbage for every reply, which is slow with torch loaded."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def regression_app():
     """A user's NumPy-only app, with its own record names: a step of least squares."""
     app = ClientApp()
