@@ -95,9 +95,10 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
     """A panel for each metric against M, with a line for each split and slow count."""
     summary = runs.summary()
     summary = summary.assign(
-        line=_panel_titles(runs, summary), M=summary["strategy"].str.removeprefix("M = ")
+        line=_panel_titles(runs, summary),
+        M=summary["strategy"].str.removeprefix("M = ").replace("FedAvg", "Fed-\nAvg"),
     )
-    if "FedAvg" not in summary["M"].to_numpy():  # a number line, then
+    if not (summary["name"] == "FedAvg").any():  # a number line, then
         summary["M"] = summary["semiasync_deg"]
     colours = ordered_colours(summary["line"])
     figure, axes = panels(len(metrics))
