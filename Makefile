@@ -25,8 +25,9 @@ test: $(INSTALLED)
 	$(BIN)/pytest --nbval --nbval-current-env tests notebooks
 
 lab: $(INSTALLED)
-	$(BIN)/jupyter lab --ip 127.0.0.1 --LabApp.news_url=None \
-		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks/tour.ipynb
+	$(BIN)/jupyter lab --ip 127.0.0.1 --allow-root --ServerApp.root_dir=. --LabApp.news_url=None \
+		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate \
+		--LabApp.extension_manager=readonly notebooks/tour.ipynb
 
 # `flwr run` on a private SuperLink: with Flower's Ray simulation, or with a SuperNode per client.
 simulate: RUNTIME = flwr-ray

@@ -46,7 +46,10 @@ class Runs(list[Run]):
         clocks = " and ".join(dict.fromkeys(run.provenance["clock"] for run in self))
         sizes = ", ".join(dict.fromkeys(str(run.experiment.num_clients) for run in self))
         seeds = len({run.experiment.run_id for run in self})
-        return f"{data}; {sizes} clients; {clocks} clock; {seeds} seed{'s' * (seeds > 1)}"
+        lengths = sorted({len(run.rounds) for run in self})
+        rounds = " to ".join(map(str, dict.fromkeys([lengths[0], lengths[-1]])))
+        plural = "s" * (seeds > 1)
+        return f"{data}; {sizes} clients; {rounds} rounds; {clocks} clock; {seeds} seed{plural}"
 
     def where(self, **settings: Any) -> "Runs":
         """The runs whose settings have these values."""

@@ -37,7 +37,10 @@ def test_parameters_reach_the_figures(tmp_path, capsys):
     assert (set(numbers["strategy"]), numbers["round"].max()) == ({"M = 3", "FedAvg"}, 4)
     for name in ["staleness_by_round.png", "staleness_by_round.pdf", "staleness_summary.csv"]:
         assert (tmp_path / name).stat().st_size
-    assert "5 clients; virtual clock; 1 seed" in (tmp_path / "staleness_summary.md").read_text()
+    assert (
+        "5 clients; 4 rounds; virtual clock; 1 seed"
+        in (tmp_path / "staleness_summary.md").read_text()
+    )
 
 
 def test_tolerances():

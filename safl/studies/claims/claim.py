@@ -92,6 +92,8 @@ def near(values: pd.Series, target: float, share: float) -> bool:
 
 
 def span(values: pd.Series, style: str = ".2f") -> str:
+    if values.isna().all():
+        return "(no value)"
     ends = dict.fromkeys(format(end, style) for end in (values.min(), values.max()))
     missing = f" ({values.isna().sum()} missing)" if values.isna().any() else ""
     return " to ".join(ends) + missing
