@@ -1,5 +1,5 @@
 # make reproduce [PROFILE=paper] [FRESH=1] [STORED_ONLY=1] [ARGS="fairness seeds=3"]
-# make simulate | deploy [RUN_CONFIG="semiasync-deg=8 dataset-name='ylecun/mnist'"] [OUT=folder]
+# make simulate | deploy [RUN_CONFIG="semiasync-deg=8 dataset-name='ylecun/mnist'"] [OUT=DIR] [FRESH=1]
 PROFILE ?= quick
 PYTHON ?= python3
 
@@ -33,7 +33,8 @@ lab: $(INSTALLED)
 simulate: RUNTIME = flwr-ray
 deploy: RUNTIME = supernodes
 simulate deploy: $(INSTALLED)
-	@$(BIN)/safl run runtime=$(RUNTIME) $${RUN_CONFIG:+"$$RUN_CONFIG"} --out "$${OUT:-safl-runs/$@}"
+	@$(BIN)/safl run runtime=$(RUNTIME) $${RUN_CONFIG:+"$$RUN_CONFIG"} --out "$${OUT:-safl-runs/$@}" \
+		$(if $(filter-out 0,$(FRESH)),--overwrite)
 
 install: $(INSTALLED)
 

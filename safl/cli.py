@@ -78,7 +78,7 @@ def _run(parsed: argparse.Namespace) -> None:
         )
         print(f"{last.time:.1f} s on the {result.provenance['clock']} clock{learnt}.")
     print(f"Results are in {parsed.out}")
-    if result.stop_reason not in ("completed", "max_seconds") or not result.rounds["updates"].any():
+    if result.has_failed:
         outcomes = result.updates["outcome"].value_counts().to_dict()
         raise SaflError(f"The run did not train to its end. Its tasks' outcomes: {outcomes}.")
 

@@ -47,6 +47,12 @@ class Run(Tables):
             return f"no training, sizes as for {title}"
         return f"{title} (lossy JPEG copy)" if data["lossy"] else title
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it stopped for want of working clients, or aggregated nothing."""
+        ended_well = self.stop_reason in ("completed", "max_seconds")
+        return not (ended_well and self.rounds["updates"].any())
+
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)

@@ -58,6 +58,8 @@ class Store:
             return self._outdated(folder, f"it is damaged ({error.__cause__})")
         if run.provenance["finished_at"] < self.fresh_since:
             return None
+        if experiment.runtime != "virtual" and run.has_failed:  # another try may go better
+            return None
         if run.experiment != experiment:
             return self._outdated(folder, "a default setting has changed")
         data = data_at_hand(experiment.dataset_name) if experiment.train else None

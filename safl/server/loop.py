@@ -52,13 +52,18 @@ class ServerLoop:
         self.result = SemiAsyncResult(arrays=initial_arrays)
         self._rows: list[dict[str, float]] = []
         self._strategy_state = StrategyState(strategy.stateful_parts())
-        identity = {
+        self._checkpoints = None
+        if strategy.checkpoint_dir:
+            self._checkpoints = Checkpoints(strategy.checkpoint_dir, self._identity())
+
+    def _identity(self) -> dict[str, Any]:
+        """What a checkpoint must agree on to be of this run."""
+        return {
             **self._strategy_state.settings,
-            "model": {name: list(array.shape) for name, array in initial_arrays.items()},
+            "staleness_decay": [self.strategy.staleness_weight(late) for late in range(8)],
+            "model": {name: list(array.shape) for name, array in self.result.arrays.items()},
             "virtual clock": self.link.is_virtual,
         }
-        folder = strategy.checkpoint_dir
-        self._checkpoints = Checkpoints(folder, identity) if folder else None
 
     def run(self, num_rounds: int) -> SemiAsyncResult:
         saved = self._checkpoints.load() if self._checkpoints else None

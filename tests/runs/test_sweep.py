@@ -109,6 +109,16 @@ def test_an_outdated_run_is_never_reused(change, reason, tiny, tmp_path, trainin
     assert len(trainings) == 2
 
 
+def test_a_failed_measurement_is_not_reused(tiny, tmp_path):
+    (run,) = safl.sweep(tiny.replace(train=False), store=None)
+    store, run.experiment = Store(tmp_path), run.experiment.replace(runtime="ray")
+    store.save(run)
+    assert store.find(run.experiment, run.provenance["fingerprint"])
+    run.stop_reason = "all_clients_failing"
+    store.save(run)
+    assert store.find(run.experiment, run.provenance["fingerprint"]) is None
+
+
 def test_a_newer_format_is_left_alone(tiny, tmp_path):
     schedule = tiny.replace(train=False)
     safl.sweep(schedule, store=tmp_path)

@@ -120,6 +120,7 @@ def test_a_real_server_resumes_from_its_last_model(tmp_path):
     ("change", "message"),
     [
         ({"strategy": {"semiasync_deg": 1}}, "another semiasync_deg"),
+        ({"strategy": {"staleness_decay": "hinge"}}, "another staleness_decay"),
         ({"arrays": model(0, 0)}, "another model"),
         ({"grid": [1, 1, 1]}, "has 2 nodes, and this grid 3"),
         ({"rounds": 2}, "longer than 2 rounds"),
