@@ -151,7 +151,7 @@ def _quick() -> dict[str, Design]:
     rounds = {"num_server_rounds": 16}
     brisk_fleet = paper["overhead"].base.replace(
         num_clients=6,
-        num_server_rounds=5,
+        num_server_rounds=4,
         fast_compute_seconds=1.24 / 5,
         slow_compute_seconds=0.56 / 5,
         slow_sleep_seconds=5 / 5,
@@ -169,7 +169,7 @@ def _quick() -> dict[str, Design]:
         ),
         "fidelity": replace(
             paper["fidelity"],
-            base=brisk_fleet.replace(num_clients=3, num_server_rounds=3, slow_sleep_seconds=2.5),
+            base=brisk_fleet.replace(num_clients=3, num_server_rounds=3, slow_sleep_seconds=2),
             degrees=(2, 3),
             slow_fractions=(1 / 3,),
         ),

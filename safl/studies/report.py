@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pandas as pd
+from filelock import FileLock
 
 from safl.studies.claims import CLAIMS
 from safl.studies.text import as_markdown
@@ -21,9 +22,14 @@ tolerances are ours. {tally}.
 
 def record_verdicts(out: Path, profile: str, verdicts: dict[str, dict[str, str]]) -> None:
     """Add these verdicts, by claim id, to those of the other notebooks, and rewrite claims.md."""
-    file = out / "claims.json"
-    known = (json.loads(file.read_bytes()) if file.exists() else {}) | verdicts
-    file.write_text(json.dumps(known, indent=1, sort_keys=True) + "\n")
+    with FileLock(out / ".claims.lock"):  # two notebooks may run at once
+        file = out / "claims.json"
+        known = (json.loads(file.read_bytes()) if file.exists() else {}) | verdicts
+        file.write_text(json.dumps(known, indent=1, sort_keys=True) + "\n")
+        (out / "claims.md").write_text(_page(profile, known), encoding="utf-8")
+
+
+def _page(profile: str, known: dict[str, dict[str, str]]) -> str:
     unjudged = {
         "verdict": "not tested",
         "ours": "Its notebook has not run.",
@@ -46,7 +52,5 @@ def record_verdicts(out: Path, profile: str, verdicts: dict[str, dict[str, str]]
     )
     counts = table["Verdict"].str.strip("*").value_counts()
     tally = ", ".join(f"{name}: {counts.get(name, 0)}" for name in ("holds", "fails", "not tested"))
-    text = _INTRODUCTION.format(profile=profile, tally=tally.capitalize()) + as_markdown(
-        table, escape=False
-    )
-    (out / "claims.md").write_text(text, encoding="utf-8")
+    introduction = _INTRODUCTION.format(profile=profile, tally=tally.capitalize())
+    return introduction + as_markdown(table, escape=False)

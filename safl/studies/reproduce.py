@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,10 @@ from safl.errors import SaflError, unknown
 from safl.files import resource
 from safl.studies.options import Options
 
-NOTEBOOKS = (
-    "tour",
-    "convergence",
-    "fairness",
-    "staleness",
-    "scheduler_overhead",
-    "non_iid",
-    "scalability",
-    "fidelity",
-    "your_fleet",
-)
+TRAINING = ("convergence", "non_iid", "scalability")
+UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
+WALL_CLOCK = ("scheduler_overhead", "fidelity")
+NOTEBOOKS = (*UNTRAINED, *TRAINING, *WALL_CLOCK)
 
 
 def reproduce(profile: str, options: Options, names: list[str], parameters: dict[str, Any]) -> Path:
@@ -45,16 +39,31 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
     for talkative in ("papermill", "asyncio"):  # the latter prints a traceback after Ctrl-C
         logging.getLogger(talkative).setLevel(logging.CRITICAL)
     os.environ.update(options.as_environment())
-    for number, (name, source) in enumerate(sources.items(), start=1):
-        print(f"[{number}/{len(sources)}] {name}", flush=True)
-        started = time.monotonic()
-        given = {key: value for key, value in parameters.items() if key in declared[name]}
-        _execute(source, out / "notebooks" / source.name, given)
-        print(f"      done in {time.monotonic() - started:.0f} s", flush=True)
+
+    def run_each(group: tuple[str, ...], aloud: bool = True) -> None:
+        for name in filter(sources.__contains__, group):
+            started = time.monotonic()
+            if aloud:
+                print(f"{name} ...", flush=True)
+            given = {key: value for key, value in parameters.items() if key in declared[name]}
+            _execute(sources[name], out / "notebooks" / f"{name}.ipynb", given, aloud)
+            done = f"{name}: done in {time.monotonic() - started:.0f} s"
+            print(f"\r{done:79}", flush=True)  # over any progress bar
+
+    # A training notebook leaves a core free while it starts and draws, and the others fill that.
+    # Wall-clock ones have the machine to themselves.
+    if sources.keys().isdisjoint(TRAINING):
+        run_each(UNTRAINED)
+    else:
+        with ThreadPool(1) as pool:
+            beside = pool.apply_async(run_each, (UNTRAINED, False))
+            run_each(TRAINING)
+            beside.get()
+    run_each(WALL_CLOCK)
     return out
 
 
-def _execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
+def _execute(source: Path, target: Path, parameters: dict[str, Any], aloud: bool) -> None:
     try:
         notebook = papermill.execute_notebook(
             source,
@@ -62,7 +71,7 @@ def _execute(source: Path, target: Path, parameters: dict[str, Any]) -> None:
             parameters,
             kernel_name="python3",
             progress_bar=False,
-            stderr_file=sys.stderr,
+            stderr_file=sys.stderr if aloud else None,
             request_save_on_cell_execute=False,
             extra_arguments=["--IPKernelApp.log_level=ERROR"],
         )
