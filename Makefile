@@ -42,6 +42,8 @@ install: $(INSTALLED)
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv; with PyTorch that is about 6 GB."
 	.venv/bin/pip install --quiet --no-compile --requirement requirements.txt
+	@# On all cores, as pip would not. Some packages ship files that are not meant to compile.
+	@.venv/bin/python -m compileall -qq -j 0 .venv/lib safl 2>/dev/null || true
 	@touch $@
 
 # Refreshes the committed outputs, which nbval compares with.
