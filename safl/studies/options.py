@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -21,8 +23,14 @@ class Options:
     def from_environment(cls) -> "Options":
         return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))
 
-    def as_environment(self) -> dict[str, str]:
-        return {_VARIABLE: json.dumps(asdict(self))}
+    @contextmanager
+    def in_environment(self) -> Iterator[None]:
+        before = os.environ.get(_VARIABLE, "{}")
+        os.environ[_VARIABLE] = json.dumps(asdict(self))
+        try:
+            yield
+        finally:
+            os.environ[_VARIABLE] = before
 
     def out_folder(self, profile: str) -> Path:
         return Path(self.out or workspace() / "figures" / profile)

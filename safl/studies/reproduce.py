@@ -1,7 +1,6 @@
 """Runs the notebooks with papermill."""
 
 import logging
-import os
 import sys
 import time
 from multiprocessing.pool import ThreadPool
@@ -38,7 +37,6 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
     (out / "notebooks").mkdir(parents=True, exist_ok=True)
     for talkative in ("papermill", "asyncio"):  # the latter prints a traceback after Ctrl-C
         logging.getLogger(talkative).setLevel(logging.CRITICAL)
-    os.environ.update(options.as_environment())
 
     def run_each(group: tuple[str, ...], aloud: bool = True) -> None:
         for name in filter(sources.__contains__, group):
@@ -52,14 +50,15 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
 
     # A training notebook leaves a core free while it starts and draws, and the others fill that.
     # Wall-clock ones have the machine to themselves.
-    if sources.keys().isdisjoint(TRAINING):
-        run_each(UNTRAINED)
-    else:
-        with ThreadPool(1) as pool:
-            beside = pool.apply_async(run_each, (UNTRAINED, False))
-            run_each(TRAINING)
-            beside.get()
-    run_each(WALL_CLOCK)
+    with options.in_environment():
+        if sources.keys().isdisjoint(TRAINING):
+            run_each(UNTRAINED)
+        else:
+            with ThreadPool(1) as pool:
+                beside = pool.apply_async(run_each, (UNTRAINED, False))
+                run_each(TRAINING)
+                beside.get()
+        run_each(WALL_CLOCK)
     return out
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from safl.cli import main
 from safl.files import resource
+from safl.studies.options import Options
 from safl.studies.reproduce import NOTEBOOKS
 from tests.nbval_numbers import differences
 
@@ -32,6 +33,7 @@ def test_a_notebook_is_committed_executed_and_papermill_sees_its_parameters(name
 def test_parameters_reach_the_figures(tmp_path, capsys):
     words = ["staleness", "seeds=1", "rounds=4", "degrees=[3]", "settings={num-clients: 5}"]
     assert main(["reproduce", *words, "--out", str(tmp_path)]) == 0
+    assert Options.from_environment() == Options()
     assert "PROFILE=paper" in capsys.readouterr().out
     numbers = pd.read_csv(tmp_path / "staleness_by_round_data.csv")
     assert (set(numbers["strategy"]), numbers["round"].max()) == ({"M = 3", "FedAvg"}, 4)
@@ -54,14 +56,14 @@ def test_tolerances():
 
 def test_nbval_fails_when_one_stored_accuracy_changes(tmp_path):
     source = f"""
-import os, safl
+import safl
 from safl.analysis import plots
 from safl.studies.options import Options
 from safl.studies.study import Study
-os.environ.update(Options(out={str(tmp_path)!r}).as_environment())
 experiment = safl.Experiment(dataset_name="mnist-5k", num_server_rounds=3)
 runs = safl.sweep(experiment, store={str(tmp_path)!r})
-Study("small", "quick").figure("accuracy", plots.curves, runs, "accuracy")
+with Options(out={str(tmp_path)!r}).in_environment():
+    Study("small", "quick").figure("accuracy", plots.curves, runs, "accuracy")
 """
     path = tmp_path / "small.ipynb"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
