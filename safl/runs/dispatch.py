@@ -63,12 +63,8 @@ def play_all(works: list[Work], workers: int | None, cluster: str | None) -> Fin
 def _in_processes(works: list[Work], workers: int | None) -> Finished:
     """A process for each run is fastest. A lone run spreads its clients over the cores instead."""
     if len(works) == 1:
-        yield (
-            0,
-            play_virtually(
-                works[0], workers or (cpu_count() if is_large(works[0].experiment) else 1)
-            ),
-        )
+        cores = cpu_count() if is_large(works[0].experiment) else 1
+        yield 0, play_virtually(works[0], workers or cores)
         return
     pool = worker_pool(workers or cpu_count(), return_as="generator_unordered")
     yield from pool(delayed(_numbered)(index, work) for index, work in enumerate(works))

@@ -118,13 +118,10 @@ class SemiAsync(FedSaSync):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        nodes, configure = (
-            self.nodes_to_evaluate(server_round, grid),
-            self.strategy.configure_evaluate,
-        )
-        return (
-            self._configure(configure, server_round, arrays, config, grid, nodes) if nodes else []
-        )
+        if not (nodes := self.nodes_to_evaluate(server_round, grid)):
+            return []
+        configure = self.strategy.configure_evaluate
+        return self._configure(configure, server_round, arrays, config, grid, nodes)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
