@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord, Context, Error, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from safl.fleet import Fleet, Latency
-from safl.runtimes.flower_internals import ErrorCode
+from safl.runtimes.flower_internals import ErrorCode, seconds_spent_starting
 
 TIMING_RECORD = "safl.timing"
 """The reply record in which a client tells its number and its task's duration."""
@@ -23,13 +23,17 @@ CRASH = ErrorCode.CLIENT_APP_CRASHED, "an emulated crash"
 
 
 def delay_mod(latency: Latency | Fleet) -> Mod:
-    """A Flower mod that holds each training reply until `latency` has passed on the wall clock."""
+    """A Flower mod that holds each training reply until `latency` has passed on the wall clock.
+
+    A SuperNode starts a process for each message. That counts as part of the task, as training
+    does, because it takes longer when emulated nodes share cores.
+    """
     fleet = Fleet.of(latency)
 
     def delay(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         if not is_training(message):
             return call_next(message, context)
-        started = time.monotonic()
+        started = time.monotonic() - seconds_spent_starting()
         client = int(context.node_config["partition-id"])
         counter: Any = context.state.config_records.get(TIMING_RECORD, {"tasks": 0})
         context.state[TIMING_RECORD] = ConfigRecord({"tasks": counter["tasks"] + 1})

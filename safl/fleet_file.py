@@ -168,7 +168,8 @@ def _observed(
     transport = median(excess or [0.0])
 
     def ready(low: float, high: float, own: float) -> float:
-        if math.isnan(own):
+        # A node's polls are counted from this middle, so another guess would add up over tasks.
+        if math.isnan(own) or (node_poll and own < low):
             return (low + high) / 2
         low = min(max(low, own), high)
         return min(max(own + transport, low), (low + high) / 2)

@@ -1,11 +1,14 @@
 """Every use of a private Flower name. tests/runtimes/test_flower_internals.py guards them."""
 
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from threading import Event
 from typing import Any
 
+import psutil
 from flwr.app import Message, Metadata, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
@@ -43,6 +46,16 @@ def with_content(message: Message, content: RecordDict) -> Message:
 def is_simulation(grid: Grid) -> bool:
     """Whether `grid` belongs to Flower's simulation engine."""
     return any(kind.__name__ == "InMemoryGrid" for kind in type(grid).__mro__)
+
+
+def seconds_spent_starting() -> float:
+    """The age of this process if a SuperNode started it for one message, and otherwise 0."""
+    if Path(sys.argv[0]).stem != "flwr-clientapp":
+        return 0.0
+    born = psutil.Process().create_time()
+    if sys.platform == "linux":  # it counts from a boot time that is cut to whole seconds
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - (born - psutil.boot_time())
+    return time.time() - born
 
 
 def reply_signal(simulation: Any) -> Event:

@@ -37,12 +37,32 @@ def test_delays_seen_through_polling_nodes_and_transport_predict_another_m():
             BASE.replace(semiasync_deg=degree, node_poll_seconds=3, evaluation_seconds=0)
         )
         run.updates["duration"] -= 0.7  # the client does not see its transport
+        run.updates["earliest_at"] = run.updates["arrived_at"] - 0.05  # a real server skips no poll
         return run
 
     table = replay.fidelity(Runs([real(4), real(6)])).set_index(["strategy", "source"])
     assert table["verdict"].dropna().tolist() == ["within"] * 4
     assert table.loc[("M = 6", "prediction"), "delays_of"] == "M = 4"
     assert table["error_pct"].abs().max() < 3
+
+
+def test_a_replay_of_polling_nodes_does_not_drift_from_the_run():
+    """Client 1's transport is slower than the others', so the usual one says nothing of it."""
+    polling = BASE.replace(node_poll_seconds=3, evaluation_seconds=0)
+    run = safl.run(polling.replace(semiasync_deg=1, num_server_rounds=60))
+    run.updates["earliest_at"] = run.updates["arrived_at"] - 0.05
+    run.updates["duration"] -= 0.2 + 0.5 * (run.updates["client"] == 1)
+    again = safl.run(safl.replay(run))
+    assert again.rounds["updates"].equals(run.rounds["updates"])
+    assert again.rounds["time"].to_numpy() == pytest.approx(run.rounds["time"], abs=0.051)
+
+
+def test_a_replay_has_the_real_servers_pulls_and_its_pause_before_sending():
+    run = safl.run(BASE)
+    run.rounds[["polls", "pull_seconds"]] = 10, 0.3
+    run.updates["sent_at"] += 0.04
+    again = safl.replay(run)
+    assert (again.polling_interval, again.evaluation_seconds) == (0.08, 0.49)
 
 
 def test_the_recommended_m_is_the_number_of_fast_clients(tmp_path):

@@ -1,9 +1,13 @@
 """These fail when a private name that safl relies on moves."""
 
 import inspect
+import subprocess
+import sys
+import time
 
 from flwr.app import Message, RecordDict
 from flwr.server.superlink.fleet.vce import vce_api
+from flwr.supercore import constant
 from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
 from safl.runtimes import flower_internals
@@ -47,3 +51,16 @@ def test_a_superlinks_grid_pulls_with_the_default_backoff_that_is_shortened():
     assert backoff.default == 0.02
     pulling = inspect.getsource(HttpGrid.pull_messages)
     assert "pull_objects(" in pulling and "initial_backoff" not in pulling
+
+
+def test_a_process_that_a_supernode_starts_knows_its_age(tmp_path):
+    assert "flwr-clientapp" in inspect.getsource(constant)
+    assert flower_internals.seconds_spent_starting() == 0
+    script = tmp_path / "flwr-clientapp"
+    script.write_text(
+        "import time; time.sleep(0.3)\n"
+        "from safl.runtimes.flower_internals import seconds_spent_starting as age; print(age())"
+    )
+    began = time.monotonic()
+    age = float(subprocess.check_output([sys.executable, script]))
+    assert 0.3 < age < time.monotonic() - began + 0.02  # Linux counts it in hundredths
