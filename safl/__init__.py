@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from safl.runs.runner import run as run
     from safl.runs.sweep import sweep as sweep
     from safl.runtimes.virtual import VirtualGrid as VirtualGrid
+    from safl.strategies.adaptive import AdaSync as AdaSync
+    from safl.strategies.adaptive import BackupWorkers as BackupWorkers
     from safl.strategies.aflsim import AREA as AREA
     from safl.strategies.aflsim import AFLSim as AFLSim
+    from safl.strategies.autosasync import AutoSaSync as AutoSaSync
     from safl.strategies.ca2fl import CA2FL as CA2FL
     from safl.strategies.fedasync import FedAsync as FedAsync
     from safl.strategies.fedbuff import FedBuff as FedBuff
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from safl.strategies.fedproxsasync import FedProxSaSync as FedProxSaSync
     from safl.strategies.fedsa import FedSA as FedSA
     from safl.strategies.fedsasync import FedSaSync as FedSaSync
+    from safl.strategies.levelled import Levelled as Levelled
     from safl.strategies.local import Local as Local
     from safl.strategies.rule import UpdateRule as UpdateRule
     from safl.strategies.safa import SAFA as SAFA
@@ -39,6 +43,9 @@ if TYPE_CHECKING:
 _MODULES = {
     "AFLSim": "strategies.aflsim",
     "AREA": "strategies.aflsim",
+    "AdaSync": "strategies.adaptive",
+    "AutoSaSync": "strategies.autosasync",
+    "BackupWorkers": "strategies.adaptive",
     "CA2FL": "strategies.ca2fl",
     "DirichletPartitioner": "partitioners",
     "Experiment": "experiment",
@@ -50,6 +57,7 @@ _MODULES = {
     "FedSaSync": "strategies.fedsasync",
     "Fleet": "fleet",
     "IidPartitioner": "partitioners",
+    "Levelled": "strategies.levelled",
     "Local": "strategies.local",
     "Run": "runs.record",
     "SAFA": "strategies.safa",

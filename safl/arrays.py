@@ -6,12 +6,14 @@ values do, so the header of each type and shape is made once.
 
 import io
 from collections.abc import Iterable
-from functools import lru_cache
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 _NUMPY = Array(np.zeros(0)).stype
 
@@ -35,6 +37,16 @@ def as_record(arrays: Iterable[tuple[str, NDArray[Any]]]) -> ArrayRecord:
     for name, values in arrays:
         record[name] = as_array(values)
     return record
+
+
+def one_thread() -> AbstractContextManager[Any]:
+    """NumPy's matrix products then give the same bits on any number of cores."""
+    return _blas_libraries().limit(limits=1)
+
+
+@cache
+def _blas_libraries() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 @lru_cache(maxsize=4096)

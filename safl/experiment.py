@@ -12,7 +12,7 @@ from safl.learning.catalog import DatasetSpec
 from safl.learning.data import spec_of
 from safl.settings import Settings
 from safl.staleness import RULES
-from safl.strategies.catalog import AVERAGING, STRATEGIES, WAITING_FOR_ALL
+from safl.strategies.catalog import CHOOSING_DEGREE, STRATEGIES, WAITING_FOR_ALL, WAITING_FOR_DEGREE
 from safl.strategies.sampling import quota, sample_size
 
 BASE_SEED = 42
@@ -63,10 +63,10 @@ class Experiment(Settings):
 
     @property
     def degree(self) -> int:
-        """The M in force: FedAvg waits for all, and SAFA for its quota."""
+        """The fewest replies that end a round: all for FedAvg, and its quota for SAFA."""
         if self.name == "SAFA":
             return quota(self.num_clients, self.fraction_train)
-        if self.name == "FedAsync":
+        if self.name in ("FedAsync", *CHOOSING_DEGREE):
             return 1
         return self.num_clients if self.name in WAITING_FOR_ALL else self.semiasync_deg
 
@@ -142,7 +142,7 @@ class Experiment(Settings):
         return self
 
     def _check_degree(self) -> None:
-        if self.name not in (*AVERAGING, "FedSA") and not self.synchronous:
+        if self.name not in WAITING_FOR_DEGREE and not self.synchronous:
             return  # a client can reply more than once in an asynchronous round
         clients = self.num_clients
         sampled = sample_size(clients, self.fraction_train, self.min_train_nodes)
@@ -159,11 +159,12 @@ class Experiment(Settings):
 
     def _check_fleet(self) -> None:
         clients, speeds = self.num_clients, self.batches_per_second
-        if self.number_slow > clients:
-            raise SaflError(
-                f"number-slow ({self.number_slow}) is more than num-clients ({clients}). "
-                f"Use {clients} or less."
-            )
+        for name in ("number_slow", "drifting_slow"):
+            if (count := getattr(self, name)) > clients:
+                raise SaflError(
+                    f"{kebab(name)} ({count}) is more than num-clients ({clients}). "
+                    f"Use {clients} or less."
+                )
         if self.fraction_slow is not None and self.number_slow != round(
             self.fraction_slow * clients
         ):

@@ -35,6 +35,7 @@ class Fleet:
     drift_seconds: float = 60.0
     timeout: float = 3600.0
     seed: int = 0
+    sleep: Callable[[int, float], float] | None = None  # by client and the time of dispatch
 
     def __post_init__(self) -> None:
         if not (0 <= self.crash_prob <= 1 and 0 <= self.offline_prob <= 1):
@@ -58,6 +59,8 @@ class Fleet:
             raise SaflError(
                 f"latency({client}, {task}) is {seconds}; it must be 0 or more seconds."
             )
+        if self.sleep:
+            seconds += self.sleep(client, sent_at)
         if self.drift_std:
             seconds *= self._slowdown(client, sent_at)
         if self.crash_prob:

@@ -67,6 +67,9 @@ class Settings(BaseModel):
         "iid", description="`iid`, `dirichlet` or `gaussian`"
     )
     dirichlet_alpha: float = Field(0.5, gt=0, description="smaller gives more skewed labels")
+    slow_only_labels: int = Field(
+        0, ge=0, description="the first so many classes are dealt out to the slow clients alone"
+    )
     held_out_share: Fraction = Field(0.2, lt=1, description="of each shard, for evaluation")
     local_epochs: int = Field(1, ge=1, le=10_000, description="passes over its shard in a task")
     local_steps: int | None = Field(
@@ -123,6 +126,9 @@ class Settings(BaseModel):
         description="share of N that evaluates on held-out rows; 0 uses the test set, centrally",
     )
     evaluate_every: int = Field(1, ge=1, description="rounds between evaluations; the last has one")
+    evaluation_interval: Seconds = Field(
+        0.0, description="evaluate only the first such round in each so many seconds"
+    )
     semiasync_deg: int = Field(
         default_factory=_half_of_a_sample,
         ge=1,
@@ -189,6 +195,9 @@ class Settings(BaseModel):
     offline_seconds: Positive = Field(60.0, description="the length of a spell")
     drift_std: float = Field(0.0, ge=0, le=10, description="σ of the drift in a client's log speed")
     drift_seconds: Positive = Field(60.0, description="the time between its independent values")
+    drifting_slow: int = Field(
+        0, ge=0, description="every `drift-seconds`, a new set of up to so many clients turns slow"
+    )
     startup_seconds: Seconds = Field(0.0, description="added to each client's first task")
     evaluation_seconds: Seconds = Field(0.0, description="the server's pause for an evaluation")
     runtime: Literal["virtual", "ray", "flwr-ray", "supernodes"] = Field(

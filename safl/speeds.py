@@ -1,7 +1,9 @@
 """How long a task takes in each paper's model, and an experiment's fleet made from those."""
 
 import math
+from collections.abc import Callable
 from dataclasses import fields
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +27,20 @@ def build_fleet(experiment: Experiment, data: Data | None) -> Fleet:
 
     shared = {field.name for field in fields(Fleet)} & Experiment.model_fields.keys()
     settings = {name: getattr(experiment, name) for name in shared}
-    return Fleet(latency, seed=experiment.timing_seed, **settings)
+    drifting = _drifting_sleep(experiment, sleep) if experiment.drifting_slow else None
+    return Fleet(latency, seed=experiment.timing_seed, sleep=drifting, **settings)
+
+
+def drifting_slow_set(experiment: Experiment, spell: int) -> frozenset[int]:
+    """Who is slow in that span of `drift-seconds`. Each count up to the most is as likely."""
+    rng = keyed_rng(experiment.timing_seed, "slow set", spell)
+    count = rng.integers(experiment.drifting_slow, endpoint=True)
+    return frozenset(rng.choice(experiment.num_clients, count, replace=False).tolist())
+
+
+def _drifting_sleep(experiment: Experiment, seconds: float) -> Callable[[int, float], float]:
+    slow_in = lru_cache(maxsize=1)(partial(drifting_slow_set, experiment))
+    return lambda client, now: seconds * (client in slow_in(int(now / experiment.drift_seconds)))
 
 
 def transfer_seconds(megabytes: float, mbps: float | None) -> float:

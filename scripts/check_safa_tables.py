@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from safl.studies.safa.design import AUTHORS, TASKS, SafaDesign
-from safl.studies.safa.outcomes import collect
+from safl.studies.safa.outcomes import RECIPE
 
 DRAWS, REQUIRED_SHARE = 20, 0.85
 PROTOCOLS = ("SAFA", "FedAvg", "FedCS")
@@ -31,7 +31,7 @@ def hits(folder):
     }
     draws = dict.fromkeys(TASKS, DRAWS)
     design = SafaDesign(draws, protocols=PROTOCOLS, accountings=[AUTHORS], speeds=speeds)
-    (runs,) = collect([design], store=None)
+    (runs,) = RECIPE.collect([design], store=None)
     ours = runs.table.melt(CELL, list(METRICS.values()), "metric", "ours")
     ours = ours.groupby([*CELL, "metric"])["ours"].agg(["mean", "std"]).reset_index()
     published = pd.read_csv(folder / "safa.csv")

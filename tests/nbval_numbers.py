@@ -2,7 +2,8 @@
 
 Each such output carries its numbers as CSV in its plain text. Times and counts must agree.
 What training yields may differ by a tolerance, because processors round differently.
-Cells tagged `wall-clock` are compared for shape only.
+Cells tagged `wall-clock`, or `chaotic` where rounding moves a time to a target, are compared for
+shape only.
 """
 
 import re
@@ -54,7 +55,7 @@ def _texts(outputs):
 
 def _compare_outputs(cell, test, ref):
     new, stored = _texts(test), _texts(ref)
-    shape_only = "wall-clock" in cell.cell.metadata.get("tags", [])
+    shape_only = not {"wall-clock", "chaotic"}.isdisjoint(cell.cell.metadata.get("tags", []))
     if len(new) != len(stored):
         cell.comparison_traceback = [f"{len(stored)} outputs are now {len(new)}"]
     else:

@@ -174,18 +174,23 @@ def summarize(run: Run, targets: list[float], moments: list[float]) -> dict[str,
     return pace | _fairness(run) | thrift(run) | _scheduler(run)
 
 
-def thrift(run: Run) -> dict[str, float]:
-    """SAFA's measures of how well a protocol uses its clients."""
-    tasks, rounds = run.updates[run.updates["outcome"] != "duplicate"], len(run.rounds)
-    end, slots = run.rounds["time"].max(), run.experiment.num_clients * rounds or math.nan
-    delivered = tasks[tasks["outcome"].isin(["aggregated", "undrafted"])]
-    versions = delivered["sent_round"].groupby(delivered["sent_round"] + delivered["staleness"])
-    # A task with no reply lasts until it times out, its client is sent another, or the run ends.
-    given_up = tasks.groupby("client")["sent_at"].shift(-1).fillna(end)
+def seconds_at_work(run: Run) -> pd.Series:
+    """For each task. One with no reply lasts until it times out or is replaced, or the run ends."""
+    tasks = run.updates[run.updates["outcome"] != "duplicate"]
+    given_up = tasks.groupby("client")["sent_at"].shift(-1).fillna(run.rounds["time"].max())
     ended = tasks["arrived_at"].fillna(
         given_up.clip(upper=tasks["sent_at"] + run.experiment.timeout)
     )
-    busy = tasks["duration"].fillna(ended - tasks["sent_at"])
+    return tasks["duration"].fillna(ended - tasks["sent_at"])
+
+
+def thrift(run: Run) -> dict[str, float]:
+    """SAFA's measures of how well a protocol uses its clients."""
+    tasks, rounds = run.updates[run.updates["outcome"] != "duplicate"], len(run.rounds)
+    slots = run.experiment.num_clients * rounds or math.nan
+    delivered = tasks[tasks["outcome"].isin(["aggregated", "undrafted"])]
+    versions = delivered["sent_round"].groupby(delivered["sent_round"] + delivered["staleness"])
+    busy = seconds_at_work(run)[tasks.index]
     wasted = busy * ~tasks["outcome"].isin(["aggregated", "undrafted", "unfinished"])
     by_client = wasted.groupby(tasks["client"]).sum() / busy.groupby(tasks["client"]).sum()
     return {

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from safl.errors import SaflError, unknown
 
-MODELS = ("cnn", "safa-cnn", "resnet18", "logistic", "linear", "svm")
+DENSE_MODELS = ("logistic", "linear", "svm")
+MODELS = ("cnn", "safa-cnn", "resnet18", *DENSE_MODELS)
 
 
 @dataclass(frozen=True)

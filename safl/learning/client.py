@@ -27,7 +27,7 @@ from safl.speeds import build_fleet
 
 if TYPE_CHECKING:
     from safl.learning.stacking import Stacker
-    from safl.learning.training import Learner, Lesson, Trained
+    from safl.learning.training import Learner, Lesson, Scores, Trained
 
 # A client's estimate of its time comes from tasks that no run reaches, so it foresees nothing.
 _TRIAL_TASKS = range(2**30, 2**30 + 16)
@@ -111,18 +111,23 @@ class Clients:
 
     def test(self, arrays: ArrayRecord, workers: int = 1) -> dict[str, float]:
         """On the whole test set. Its blocks are fixed, so the workers do not change the result."""
-        count = len(cast(Data, self._data).test.labels)
-        size = _TEST_BLOCK_VALUES // math.prod(self._experiment.dataset.row_shape) + 1
+        from safl.learning.training import Scores
+
+        labels, spec = cast(Data, self._data).test.labels, self._experiment.dataset
+        count, size = len(labels), _TEST_BLOCK_VALUES // math.prod(spec.row_shape) + 1
         blocks = np.array_split(
             np.arange(count), 2 * math.ceil(count / size / 2) if count > size else 1
         )
-        scores = in_order(partial(self._test_on, arrays), blocks, workers)
-        shares = [len(block) for block in blocks]
-        return {
-            key: float(np.average([s[key] for s in scores], weights=shares)) for key in scores[0]
-        }
+        parts = in_order(partial(self._test_on, arrays), blocks, workers)
+        loss = np.average([part.loss for part in parts], weights=list(map(len, blocks)))
+        right = np.concatenate([part.accuracies for part in parts])
+        metrics = Scores(float(loss), right).metrics
+        if spec.has_classes:
+            by_class = [right[labels == label].mean() for label in np.unique(labels)]
+            metrics["worst_class_accuracy"] = float(min(by_class))
+        return metrics
 
-    def _test_on(self, arrays: ArrayRecord, rows: Rows) -> dict[str, float]:
+    def _test_on(self, arrays: ArrayRecord, rows: Rows) -> "Scores":
         with isolated():
             return self._prepared().learner.evaluate(arrays, rows, "test")
 
@@ -139,9 +144,8 @@ class Clients:
 
     def evaluate(self, message: Message, context: Context) -> Message:
         rows = self._shard(context).held_out
-        return _reply(
-            message, len(rows), self._prepared().learner.evaluate(_model_in(message), rows)
-        )
+        scores = self._prepared().learner.evaluate(_model_in(message), rows)
+        return _reply(message, len(rows), scores.metrics)
 
     def estimate(self, message: Message, context: Context) -> Message:
         latency = self._prepared().fleet.latency

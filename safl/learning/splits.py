@@ -80,45 +80,65 @@ def gaussian_rows(spec: DatasetSpec, num_clients: int, batch_size: int, seed: in
     )
 
 
+class _Split(NamedTuple):
+    """The settings that shards depend on."""
+
+    num_clients: int
+    data_distribution: str
+    dirichlet_alpha: float
+    batch_size: int
+    held_out_share: float
+    slow_only_labels: int
+    number_slow: int
+
+
 def shards(experiment: "Experiment", data: Data | None = None) -> list[Shard]:
     """Each client's rows. Without `data` only their counts mean anything, and those are right."""
-    return _shards(
-        experiment.dataset,
-        data,
-        experiment.num_clients,
-        experiment.data_distribution,
-        experiment.dirichlet_alpha,
-        experiment.batch_size,
-        experiment.held_out_share,
-        experiment.seed if experiment.split_seed is None else experiment.split_seed,
-    )
+    split = _Split(*(getattr(experiment, name) for name in _Split._fields))
+    split = split if split.slow_only_labels else split._replace(number_slow=0)
+    seed = experiment.seed if experiment.split_seed is None else experiment.split_seed
+    return _shards(experiment.dataset, data, split, seed)
 
 
 @lru_cache(maxsize=32)
-def _shards(
-    spec: DatasetSpec,
-    data: Data | None,
-    num_clients: int,
-    distribution: str,
-    alpha: float,
-    batch_size: int,
-    held_out_share: float,
-    seed: int,
-) -> list[Shard]:
-    spec.check_clients(num_clients)
+def _shards(spec: DatasetSpec, data: Data | None, split: _Split, seed: int) -> list[Shard]:
+    spec.check_clients(split.num_clients)
     labels = data.train.labels if data else spec.sorted_labels()
-    if distribution == "iid":
+    parts = (_with_slow_only if split.slow_only_labels else _deal)(spec, labels, split, seed)
+    share = split.held_out_share
+    return [_hold_out(rows, share, seed, client) for client, rows in enumerate(parts)]
+
+
+def _deal(spec: DatasetSpec, labels: NDArray[Any], split: _Split, seed: int) -> list[Rows]:
+    clients, batch_size = split.num_clients, split.batch_size
+    if split.data_distribution == "iid":
         # The rows of a shuffled FederatedDataset's IidPartitioner, without its two-second import.
-        parts = np.array_split(np.random.default_rng(seed).permutation(len(labels)), num_clients)
-    elif distribution == "gaussian":
-        parts = gaussian_rows(spec, num_clients, batch_size, seed)
-    elif spec.has_classes:
-        parts = dirichlet_rows(labels, num_clients, alpha, max(batch_size, 2), seed)
-    else:
+        return np.array_split(np.random.default_rng(seed).permutation(len(labels)), clients)
+    if split.data_distribution == "gaussian":
+        return gaussian_rows(spec, clients, batch_size, seed)
+    if spec.has_classes:
+        return dirichlet_rows(labels, clients, split.dirichlet_alpha, max(batch_size, 2), seed)
+    raise SaflError(f"A Dirichlet split needs classes, and {spec.title} has none. Use gaussian.")
+
+
+def _with_slow_only(
+    spec: DatasetSpec, labels: NDArray[Any], split: _Split, seed: int
+) -> list[Rows]:
+    """The other classes are dealt as usual, and then the slow clients share the first ones."""
+    is_theirs = labels < split.slow_only_labels
+    others = np.flatnonzero(~is_theirs)
+    if not split.number_slow or split.data_distribution == "gaussian":
+        raise SaflError("slow-only-labels needs slow clients, and an iid or dirichlet split.")
+    if not spec.has_classes or len(others) < 2 * split.num_clients:
         raise SaflError(
-            f"A Dirichlet split needs classes, and {spec.title} has none. Use gaussian."
+            f"slow-only-labels ({split.slow_only_labels}) leaves too few of {spec.title}'s "
+            f"classes for {split.num_clients} clients. Use fewer of either."
         )
-    return [_hold_out(rows, held_out_share, seed, client) for client, rows in enumerate(parts)]
+    parts = [others[rows] for rows in _deal(spec, labels[others], split, seed)]
+    theirs = keyed_rng(seed, "slow-only labels").permutation(np.flatnonzero(is_theirs))
+    for client, rows in enumerate(np.array_split(theirs, split.number_slow)):
+        parts[client] = keyed_rng(seed, "mix", client).permutation([*parts[client], *rows])
+    return parts
 
 
 def _hold_out(rows: Rows, share: float, seed: int, client: int) -> Shard:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from flwr.app import ArrayRecord
+from numpy.typing import NDArray
 from torch import Tensor
 
 from safl.arrays import as_record, values_of
@@ -34,6 +35,16 @@ class Lesson(NamedTuple):
 class Trained(NamedTuple):
     arrays: ArrayRecord
     loss: float  # the mean over the task's examples
+
+
+class Scores(NamedTuple):
+    loss: float  # the mean over the rows
+    accuracies: NDArray[np.float64]  # of each row
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        accuracy = round(float(self.accuracies.sum()), 9) / len(self.accuracies)
+        return {"loss": self.loss, "accuracy": accuracy}
 
 
 def initial_arrays(experiment: Experiment) -> ArrayRecord:
@@ -71,17 +82,17 @@ class Learner:
         return Trained(_arrays_of(self.state), float(mean))
 
     @torch.no_grad()
-    def evaluate(self, arrays: ArrayRecord, rows: Rows, split: str = "train") -> dict[str, float]:
+    def evaluate(self, arrays: ArrayRecord, rows: Rows, split: str = "train") -> Scores:
         network = self._network_with(arrays, training=False)
         size = max(_EVALUATION_ROWS, _EVALUATION_VALUES // math.prod(self._spec.row_shape))
-        loss = correct = 0.0
+        losses, accuracies = [], []
         with exactly(self.device):
             for batch in _cut(rows, size):
                 inputs, labels = self.tensors(batch, split)
                 outputs = network(inputs)
-                loss += network.loss(outputs, labels).float().mean().item() * len(batch)
-                correct += network.accuracy(outputs, labels).double().mean().item() * len(batch)
-        return {"loss": loss / len(rows), "accuracy": round(correct, 9) / len(rows)}
+                losses.append(network.loss(outputs, labels).float().mean().item() * len(batch))
+                accuracies.append(_by_row(network.accuracy(outputs, labels), len(batch)))
+        return Scores(sum(losses) / len(rows), torch.cat(accuracies).numpy())
 
     def batches(self, lesson: Lesson) -> list[Rows]:
         experiment, rows, rng = self.experiment, lesson.rows, lesson.rng
@@ -152,6 +163,11 @@ def _take(values: Any, rows: Rows) -> Tensor:
     if isinstance(values, Tensor):
         return values[torch.as_tensor(rows, device=values.device)]
     return torch.from_numpy(values.take(rows, axis=0))
+
+
+def _by_row(values: Tensor, rows: int) -> Tensor:
+    values = values.cpu().double()
+    return values.reshape(rows, -1).mean(1) if values.ndim else values.expand(rows)
 
 
 def _arrays_of(state: dict[str, Tensor]) -> ArrayRecord:

@@ -17,6 +17,7 @@ from flwr.serverapp import Grid
 from safl import own_code
 from safl.errors import SaflError
 from safl.experiment import Experiment
+from safl.learning.catalog import DENSE_MODELS
 from safl.learning.client import Clients
 from safl.learning.data import Data
 from safl.processes import worker_pool
@@ -26,15 +27,18 @@ from safl.server.tables import SemiAsyncResult
 from safl.speeds import build_fleet
 from safl.strategies.aflsim import AREA, AFLSim
 from safl.strategies.catalog import AVERAGING, STRATEGIES
+from safl.strategies.fedavgm import SemiAsyncFedAvgM
 from safl.strategies.fedproxsasync import FedProxSaSync
 from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.forecast import Forecasting
+from safl.strategies.levelled import Levelled
 from safl.strategies.rule import UpdateRule
 
 OnRound = Callable[[], object]
 
 _SAME_NAME = (
     *("polling_interval", "staleness_decay", "max_staleness", "lag_tolerance", "round_deadline"),
-    *("max_seconds", "evaluate_every", "fraction_train", "min_train_nodes"),
+    *("max_seconds", "evaluate_every", "evaluation_interval", "fraction_train", "min_train_nodes"),
 )
 _BAD_LUCK = 1e-12  # the chance in a round that emulated faults look like a broken fleet
 
@@ -70,7 +74,7 @@ def build_strategy(work: Work) -> FedSaSync:
     experiment = work.experiment
     kind, names = strategy_class(experiment), list(_SAME_NAME)
     names += ["proximal_mu"] * issubclass(kind, FedProxSaSync)
-    names += ["server_learning_rate"] * issubclass(kind, UpdateRule)
+    names += ["server_learning_rate"] * issubclass(kind, UpdateRule | SemiAsyncFedAvgM)
     names += ["synchronous"] * issubclass(kind, AFLSim)
     names += ["memory"] * (issubclass(kind, AFLSim) and not issubclass(kind, AREA))
     keywords = {name: value for name in names if (value := getattr(experiment, name)) is not None}
@@ -78,7 +82,7 @@ def build_strategy(work: Work) -> FedSaSync:
     try:
         with _flower_log(logging.ERROR):  # its warning that evaluation is off would be wrong
             strategy = kind(
-                semiasync_deg=experiment.degree,
+                semiasync_deg=1 if issubclass(kind, Forecasting) else experiment.degree,
                 seed=experiment.timing_seed,
                 fraction_evaluate=experiment.fraction_evaluate if work.data else 0.0,
                 min_available_nodes=experiment.min_available_nodes or experiment.num_clients,
@@ -126,7 +130,8 @@ def play(
 
 def play_virtually(work: Work, workers: int = 1) -> SemiAsyncResult:
     experiment, data = work.experiment, work.data
-    if data and workers > 1:  # they load torch while this process does
+    may_stack = (experiment.model or experiment.dataset.model) in DENSE_MODELS
+    if data and workers > 1 and not may_stack:  # they load torch while this process does
         for _ in range(workers):
             worker_pool(workers).submit(_load_training)
     clients = Clients(experiment, data)
@@ -157,6 +162,8 @@ def _stand_in_model(experiment: Experiment) -> ArrayRecord:
     """What the rehearsal of a training run merges, so that a change to the rule shows."""
     if not experiment.train or experiment.name in AVERAGING:
         return ArrayRecord()
+    if issubclass(strategy_class(experiment), Levelled):  # it treats a matrix as one
+        return ArrayRecord([np.sin(np.arange(12.0) ** 2).reshape(3, 4)])
     if experiment.name in STRATEGIES or issubclass(strategy_class(experiment), UpdateRule):
         return ArrayRecord([np.linspace(-1, 1, 4)])
     return first_model(experiment)  # such a strategy may look for its layers

@@ -1,5 +1,6 @@
 """Hands each run to its runtime, and yields results as they finish."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from safl.experiment import Experiment
 from safl.learning.splits import shards
 from safl.processes import spread
 from safl.runs.assembly import Work, build_strategy, play_virtually
-from safl.runs.limits import check_size, expected_tasks
+from safl.runs.limits import check_size, expected_tasks, model_bytes
 from safl.runtimes import federation, ray_cluster, ray_simulation
 from safl.runtimes.guarded import Send, guarded
 from safl.server.tables import SemiAsyncResult
@@ -25,6 +26,7 @@ Finished = Iterator[tuple[int, SemiAsyncResult]]
 _LARGE_RUN_EXAMPLES = 60_000
 # To send a task to a worker takes about as long as training on this many.
 _LARGE_TASK_EXAMPLES = 25
+_CIFAR10_INPUTS, _CNN_BYTES = 3072, 250_000
 
 
 def check(experiment: Experiment, cluster: str | None = None) -> None:
@@ -45,13 +47,21 @@ def check(experiment: Experiment, cluster: str | None = None) -> None:
 
 
 def is_large(experiment: Experiment) -> bool:
-    examples = expected_tasks(experiment) * experiment.examples_per_task
-    return experiment.train and examples > _LARGE_RUN_EXAMPLES
+    return expected_tasks(experiment) * _task_size(experiment) > _LARGE_RUN_EXAMPLES
+
+
+def _task_size(experiment: Experiment) -> float:
+    """Roughly, in examples of the papers' CNN on CIFAR-10."""
+    if not experiment.train:
+        return 0.0
+    inputs = max(1, math.prod(experiment.dataset.row_shape) / _CIFAR10_INPUTS)
+    weights = max(1, model_bytes(experiment) / _CNN_BYTES) if experiment.model else 1
+    return experiment.examples_per_task * inputs * weights
 
 
 def _gains_from_workers(experiment: Experiment, runs: int, cores: int) -> bool:
     """Whether so many such runs end sooner one by one on all cores than side by side."""
-    has_work = is_large(experiment) and experiment.examples_per_task >= _LARGE_TASK_EXAMPLES
+    has_work = is_large(experiment) and _task_size(experiment) >= _LARGE_TASK_EXAMPLES
     return has_work and 2 * runs <= min(cores, experiment.num_clients)
 
 

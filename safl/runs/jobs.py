@@ -37,7 +37,7 @@ _TIMING_SETTINGS = {
     *("fleet-seconds", "node-poll-seconds", "min-available-nodes", "lag-tolerance"),
     *("round-deadline", "client-rate-std", "batches-per-second", "link-mbps", "model-megabytes"),
     *("crash-prob", "silent-crashes", "offline-prob", "offline-seconds"),
-    *("drift-std", "drift-seconds"),
+    *("drift-std", "drift-seconds", "drifting-slow"),
 }
 
 
@@ -65,8 +65,10 @@ class Job:
     @property
     def training_key(self) -> tuple[str, str]:
         """Jobs with the same key train the same models, at different times."""
-        settings = self.experiment.settings()
-        timing = _TIMING_SETTINGS if self.experiment.name in AVERAGING else ()
+        experiment, settings = self.experiment, self.experiment.settings()
+        # These two make the shards, or which rounds are evaluated, depend on the timing.
+        is_timed = experiment.slow_only_labels or experiment.evaluation_interval
+        timing = _TIMING_SETTINGS if experiment.name in AVERAGING and not is_timed else ()
         learning = {key: value for key, value in settings.items() if key not in timing}
         return json.dumps(learning), order_digest(self.schedule)
 

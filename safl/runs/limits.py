@@ -2,14 +2,18 @@
 
 import math
 import time
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import psutil
 
 from safl.errors import SaflError
 from safl.experiment import Experiment
+from safl.learning.catalog import DatasetSpec
 from safl.runs.assembly import first_model, strategy_class
 from safl.speeds import build_fleet
+from safl.strategies.forecast import Forecasting
 from safl.strategies.local import Local
 from safl.strategies.rule import RememberingRule, UpdateRule
 from safl.strategies.safa import SAFA
@@ -56,8 +60,10 @@ def expected_tasks(experiment: Experiment) -> float:
     per_round = (
         clients if experiment.name == "SAFA" else min(experiment.degree, _at_work(experiment))
     )
-    if strategy_class(experiment).asynchronous:
+    if (kind := strategy_class(experiment)).asynchronous:
         per_round = experiment.degree
+    elif issubclass(kind, Forecasting):
+        per_round = _at_work(experiment)
     tasks = float(experiment.num_server_rounds * per_round)
     if experiment.max_seconds is None:
         return tasks
@@ -88,6 +94,17 @@ def seconds_per_example(experiment: Experiment) -> float:
     return min(times) / (len(lessons) * trial.examples_per_task)
 
 
+def model_bytes(experiment: Experiment) -> int:
+    return _model_bytes(experiment.model, experiment.dataset)
+
+
+@lru_cache(maxsize=8)
+def _model_bytes(model: Any, spec: DatasetSpec) -> int:
+    from safl.learning.models import new_model
+
+    return sum(tensor.nbytes for tensor in new_model(model, spec, 0).state_dict().values())
+
+
 def _at_work(experiment: Experiment) -> int:
     return sample_size(
         experiment.num_clients, experiment.fraction_train, experiment.min_train_nodes
@@ -99,6 +116,8 @@ def _model_gigabytes(experiment: Experiment) -> float:
     if not experiment.train or (experiment.model is None and experiment.num_clients <= 1000):
         return 0.0
     kind, degree = strategy_class(experiment), experiment.degree
+    if issubclass(kind, Forecasting):
+        degree = _at_work(experiment)
     # Each version lives until the last of the tasks that started from it ends.
     versions = _at_work(experiment) * (1 + math.log(degree)) / degree
     models = min(versions, experiment.num_server_rounds)
@@ -107,4 +126,4 @@ def _model_gigabytes(experiment: Experiment) -> float:
     keeps_each = issubclass(kind, RememberingRule | SAFA | Local)
     if keeps_each and not (experiment.name == "AFL-Sim" and experiment.memory == "disabled"):
         models += experiment.num_clients
-    return models * first_model(experiment).count_bytes() / 1e9
+    return models * model_bytes(experiment) / 1e9

@@ -5,15 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 from flwr.app import Array, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
-from threadpoolctl import ThreadpoolController
 
+from safl.arrays import one_thread
 from safl.processes import in_order
 from safl.runtimes.flower_internals import ErrorCode, with_content
 
@@ -90,14 +90,9 @@ def isolated() -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        restore.enter_context(_blas_libraries().limit(limits=1))
+        restore.enter_context(one_thread())
         if torch := sys.modules.get("torch"):
             restore.callback(torch.set_rng_state, torch.get_rng_state())
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         yield
-
-
-@cache
-def _blas_libraries() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")

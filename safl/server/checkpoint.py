@@ -12,7 +12,7 @@ from safl.server import codec
 from safl.server.roster import Roster
 from safl.server.tables import Tables
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE = "checkpoint.npz"
 
 # Saving rewrites whole files. This budget keeps it from outgrowing a run of very many rounds.
@@ -47,7 +47,10 @@ class Checkpoints:
             raise SaflError(
                 f"{path} is of a run with another {changed[0]}. Restore it, or change folder."
             )
-        return _from_format_1(saved["state"]) if version == 1 else saved["state"]
+        state = saved["state"]
+        for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
+            state = migrate(state)
+        return state
 
     def save(
         self,
@@ -76,6 +79,12 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     if grid := state["link"]:
         grid["pending"] = [(*task, False) for task in grid["pending"]]
     return state | {"queue": []}
+
+
+def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 had no evaluation by time, so the time of the last one does not matter."""
+    last = max([0, *state["central_metrics"], *state["evaluated_clients"]])
+    return state | {"evaluated": (last, 0.0)}
 
 
 class StrategyState:

@@ -68,18 +68,18 @@ class Inbox:
                 self._poll(server_round, model, harvest, most_held)
             if not self._is_full(harvest):  # or a reply that is due may not have been pulled yet
                 self._expire_tasks()
+            now = self.ledger.roster.now = self.link.now
             is_enough = self._is_full(harvest) or strategy.has_enough(harvest.nodes, is_last)
             refills = strategy.asynchronous and (not is_enough or strategy.restarts_before_step)
             if refills and len(self.ledger.roster.busy) < busy_before:
                 dispatch()
-            now = self.link.now
             if is_enough or not self.ledger.in_flight or now + 1e-9 >= round_ends:
                 return harvest
             if now >= strategy.max_seconds:
                 harvest.out_of_time = True
                 return harvest
             expiry = self.ledger.oldest_dispatch + self.timeout
-            deadline = min(expiry, round_ends, strategy.max_seconds)
+            deadline = min(expiry, round_ends, strategy.max_seconds, strategy.ask_again_at)
             self.link.wait_for_poll(strategy.polling_interval, deadline)
 
     def fail(self, task: Task, fault: Fault) -> None:
@@ -146,6 +146,7 @@ class Inbox:
             if self._admit(task, reply, model):
                 harvest.arrivals.append(arrival)
                 harvest.nodes.append(task.node)
+                self.strategy.observe(task)
                 if most_held and len(harvest.nodes) > most_held:
                     self.strategy.fold(reply, server_round)
 

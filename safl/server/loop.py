@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from logging import getLogger
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 log = getLogger("flwr")
+
+
+class _Moment(NamedTuple):
+    round: int
+    time: float
 
 
 class ServerLoop:
@@ -51,6 +56,7 @@ class ServerLoop:
         self.inbox = Inbox(strategy, self.link, self.ledger, self.evaluations, timeout)
         self.result = SemiAsyncResult(arrays=initial_arrays)
         self._rows: list[dict[str, float]] = []
+        self._evaluated = _Moment(0, 0.0)
         self._strategy_state = StrategyState(strategy.stateful_parts())
         self._checkpoints = None
         if strategy.checkpoint_dir:
@@ -88,7 +94,7 @@ class ServerLoop:
             strategy.on_round()
         for message_id in self.ledger.in_flight:
             self.link.abandon(message_id)
-        if len(self._rows) % strategy.evaluate_every and len(self._rows) < num_rounds:
+        if self._evaluated.round < len(self._rows):
             self._evaluate(len(self._rows))
         # An asynchronous run ends with every node at work: allow for a task and an evaluation.
         self.evaluations.finish(self.ledger.silent_nodes(), 2 * self.ledger.usual_seconds())
@@ -127,7 +133,7 @@ class ServerLoop:
             if not self.strategy.has_enough(harvest.nodes, is_last=False):
                 return False
         used = self._aggregate(server_round, harvest)
-        if is_last or server_round % self.strategy.evaluate_every == 0:
+        if is_last or self._is_due_for_evaluation(server_round):
             self._evaluate(server_round)
         now = self.link.now
         row = {"round": server_round, "time": now, "updates": used}
@@ -182,7 +188,13 @@ class ServerLoop:
             self.result.arrays = arrays
         return sum(task.outcome == "aggregated" for task, _ in harvest.arrivals)
 
+    def _is_due_for_evaluation(self, server_round: int) -> bool:
+        interval = self.strategy.evaluation_interval
+        is_later = not interval or self.link.now // interval > self._evaluated.time // interval
+        return is_later and server_round % self.strategy.evaluate_every == 0
+
     def _evaluate(self, server_round: int) -> None:
+        self._evaluated = _Moment(server_round, self.link.now)
         model, config, grid = self.result.arrays, self.evaluate_config, self.link.grid
         messages = self.strategy.configure_evaluate(server_round, model, config, grid)
         self.evaluations.send(server_round, list(messages))
@@ -219,6 +231,7 @@ class ServerLoop:
             "central_metrics": self.result.evaluate_metrics_serverapp,
             "federated_metrics": self.evaluations.metrics,
             "evaluated_clients": self.evaluations.clients_by_round,
+            "evaluated": tuple(self._evaluated),
             "last_poll": self.inbox.last_poll,
             "queue": self.inbox.snapshot() if self.link.is_virtual else [],
             "ledger": self.ledger.snapshot(),
@@ -239,6 +252,7 @@ class ServerLoop:
         self.result.evaluate_metrics_serverapp = state["central_metrics"]
         self.evaluations.metrics = state["federated_metrics"]
         self.evaluations.clients_by_round = state["evaluated_clients"]
+        self._evaluated = _Moment(*state["evaluated"])
         self.inbox.last_poll = state["last_poll"]
         self.ledger.restore(state["ledger"], tasks_survive=self.link.is_virtual)
         self.inbox.restore(state["queue"])

@@ -15,6 +15,7 @@ class Roster:
         self.resting: set[int] = set()  # these keep failing, so they wait for the next round
         self.rounds_in_use = Counter[int]()
         self.tasks_sent = 0
+        self.now = 0.0  # on the run's clock, when a strategy is asked whether it has enough
         self._listed: Iterable[int] = []
 
     def refresh(self, grid: Grid) -> None:

@@ -15,6 +15,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from safl.errors import SaflError
+from safl.server.ledger import Task
 from safl.server.loop import EvaluateFn, ServerLoop
 from safl.server.replies import Fault, find_array_fault, find_fault, metric_in, only, records_of
 from safl.server.roster import Roster
@@ -36,6 +37,7 @@ class FedSaSync(FedAvg):
     - `lag_tolerance`: a task that is more rounds old is abandoned, and its node starts afresh.
     - `round_deadline`: a round ends after so many seconds, with what has come.
     - `evaluate_every`: evaluate after every so many rounds, and after the last.
+    - `evaluation_interval`: of those rounds, only the first in each so many seconds.
     - `max_seconds`: stop at this time on the run's clock.
     - `seed`: for sampling nodes.
     - `checkpoint_dir`: a folder for the tables and a checkpoint, from which `start` resumes.
@@ -46,7 +48,9 @@ class FedSaSync(FedAvg):
     takes_exactly = False  # replies beyond M wait for the next round, and the last is as any other
     asynchronous = False  # a free node is sent work at once, and not when the next round begins
     restarts_before_step = False  # even the node whose reply ends the round
+    tops_up = False  # as when asynchronous, `fraction_train` is the share of nodes at work
     timeout = math.inf  # that of `start`
+    ask_again_at = math.inf  # `has_enough` is asked at this time even if no reply has come
     _folded: RunningSum | None = None
     on_round: Callable[[], object] = staticmethod(lambda: None)
 
@@ -60,6 +64,7 @@ class FedSaSync(FedAvg):
         lag_tolerance: int | None = None,
         round_deadline: float | None = None,
         evaluate_every: int = 1,
+        evaluation_interval: float = 0.0,
         max_seconds: float | None = None,
         seed: int = 42,
         checkpoint_dir: Path | str | None = None,
@@ -73,6 +78,7 @@ class FedSaSync(FedAvg):
         self.lag_tolerance = lag_tolerance
         self.round_deadline = math.inf if round_deadline is None else round_deadline
         self.evaluate_every = evaluate_every
+        self.evaluation_interval = evaluation_interval
         self.max_seconds = math.inf if max_seconds is None else max_seconds
         self.seed = seed
         self.checkpoint_dir = None if checkpoint_dir is None else Path(checkpoint_dir)
@@ -85,7 +91,7 @@ class FedSaSync(FedAvg):
         if not isinstance(evaluate_every, Integral) or evaluate_every < 1:
             raise SaflError(f"evaluate_every must be 1, 2, 3, ..., not {evaluate_every!r}.")
         limits = ("max_staleness", "lag_tolerance", "round_deadline", "max_seconds")
-        for name in ("polling_interval", *limits):
+        for name in ("polling_interval", "evaluation_interval", *limits):
             if not (getattr(self, name) or 0) >= 0:
                 raise SaflError(f"{name} must be 0 or more, not {getattr(self, name)}.")
 
@@ -101,6 +107,7 @@ class FedSaSync(FedAvg):
     ) -> SemiAsyncResult:
         """As Flower's `start`, but `timeout` is for each task, and the result has two tables."""
         self.timeout, self._folded = timeout, None
+        vars(self).pop("ask_again_at", None)
         configs = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
         return ServerLoop(self, grid, initial_arrays, timeout, *configs, evaluate_fn).run(
             num_rounds
@@ -147,7 +154,7 @@ class FedSaSync(FedAvg):
         roster = self.roster
         roster.refresh(grid)
         size = sample_size(len(roster.nodes), self.fraction_train, self.min_train_nodes)
-        if not self.asynchronous:
+        if not (self.asynchronous or self.tops_up):
             return sample(roster.free, size, self.seed, "train", server_round)
         free = (
             [n for n in roster.free if n not in roster.resting] if roster.resting else roster.free
@@ -162,6 +169,9 @@ class FedSaSync(FedAvg):
         nodes = self.roster.nodes
         size = sample_size(len(nodes), self.fraction_evaluate, self.min_evaluate_nodes)
         return sample(nodes, size, self.seed, "evaluate", server_round)
+
+    def observe(self, task: Task) -> None:
+        """A usable reply has come. This is the server's record of it, with its times."""
 
     def has_enough(self, nodes: list[int], is_last: bool) -> bool:
         """Whether usable replies from these nodes end the round."""

@@ -67,6 +67,10 @@ class UpdateRule(FedSaSync):
     def reset(self) -> None:
         """Set up what the rule remembers. Checkpoints keep attributes of plain data and arrays."""
 
+    def arrays_in(self, vector: Vector) -> list[Vector]:
+        """Views of a vector in the shapes of the model's arrays."""
+        return list(Layout(next(reversed(self._models.values()))).split(vector).values())
+
     def start(self, *arguments: Any, **keywords: Any) -> SemiAsyncResult:
         self._models = {}
         self.reset()

@@ -18,7 +18,7 @@ from safl.strategies import stock
 from safl.strategies.averaging import buffers_of, cast_like, weighted_mean
 from safl.strategies.fedsasync import FedSaSync
 
-_SHARED_SETTINGS = (
+SHARED_SETTINGS = (
     *("fraction_train", "fraction_evaluate", "min_train_nodes", "min_evaluate_nodes"),
     *("min_available_nodes", "weighted_by_key", "arrayrecord_key", "configrecord_key"),
 )
@@ -42,11 +42,11 @@ class SemiAsync(FedSaSync):
         **schedule: Any,
     ) -> None:
         self.strategy = stock.checked(strategy)
-        if misplaced := schedule.keys() & {*_SHARED_SETTINGS, *vars(self.strategy)}:
+        if misplaced := schedule.keys() & {*SHARED_SETTINGS, *vars(self.strategy)}:
             raise SaflError(
                 f"Give {min(misplaced)} to {type(strategy).__name__}, not to SemiAsync."
             )
-        super().__init__(**schedule, **{name: getattr(strategy, name) for name in _SHARED_SETTINGS})
+        super().__init__(**schedule, **{name: getattr(strategy, name) for name in SHARED_SETTINGS})
         self.min_updates = stock.fewest_replies(self.strategy, self.semiasync_deg)
         stock.check_decay(self.strategy, schedule.get("staleness_decay", "constant"))
         self.rebase = stock.steps_along_deltas(self.strategy) if rebase is None else rebase

@@ -26,19 +26,26 @@ class Layout:
         parts = [values_of(model[name]).ravel() for name in self._weights]
         return np.concatenate(parts) if parts else np.zeros(0)
 
+    def split(self, vector: Vector) -> dict[str, Vector]:
+        """Views of its parts, by name."""
+        parts, start = {}, 0
+        for name in self._weights:
+            shape = self._model[name].shape
+            parts[name] = vector[start : (start := start + math.prod(shape))].reshape(shape)
+        return parts
+
     def unflatten(self, vector: Vector, buffers: Mapping[str, Array]) -> ArrayRecord | None:
         """None if a weight has overflowed."""
-        arrays, start = ArrayRecord(), 0
+        arrays, parts = ArrayRecord(), self.split(vector)
         for name, like in self._model.items():
             if name in self.buffers:
                 arrays[name] = buffers[name]
                 continue
-            end = start + math.prod(like.shape)
             with np.errstate(over="ignore"):
-                values = vector[start:end].reshape(like.shape).astype(like.dtype)
+                values = parts[name].astype(like.dtype)
             if not np.isfinite(values).all():
                 return None
-            arrays[name], start = as_array(values), end
+            arrays[name] = as_array(values)
         return arrays
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from safl.experiment import Experiment
 from safl.learning.catalog import CIFAR10, MNIST, MNIST_5K
 from safl.studies.designs import Design, Variants
+from safl.studies.leaderboard.design import HEADLINE, OURS, Contest
 from safl.studies.safa.design import SILENT, SafaDesign
 
 BOTH_SPLITS = ("iid", "dirichlet")
@@ -49,6 +50,14 @@ def _paper() -> dict[str, Any]:
     scale = Design(SCALE, (65, 75, 80, 85, 95), (0.2,), splits=BOTH_SPLITS, with_fedavg=False)
     schedule = replace(article, base=ARTICLE.replace(train=False), seeds=5)
     arrivals = AFL_SIM.replace(train=False, max_seconds=20)
+    following = Experiment(
+        name=OURS,
+        train=False,
+        drifting_slow=12,
+        drift_seconds=30,
+        max_seconds=240,
+        num_server_rounds=1_000_000,
+    )
     rate_stds = {"client_rate_std": (1, 0.01)}
     memories = {"memory": ("disabled", "gradients", "models")}
     headline_cells: Any = {"crash_probs": (0.1, 0.5, 0.7), "fractions": (0.1, 0.3)}
@@ -67,8 +76,9 @@ def _paper() -> dict[str, Any]:
         "overhead": replace(
             article, base=ARTICLE.replace(train=False, startup_seconds=0), runtimes=("ray",)
         ),
+        # A task must outlast the start of its process, which on shared cores can take 2 s.
         "fidelity": Design(
-            Experiment(train=False, num_clients=3, num_server_rounds=50),
+            Experiment(train=False, num_clients=3, num_server_rounds=50, fast_compute_seconds=3),
             degrees=(1, 2, 3),
             slow_fractions=(1 / 3,),
             runtimes=("ray", "supernodes"),
@@ -88,6 +98,9 @@ def _paper() -> dict[str, Any]:
         "heterogeneity": Variants(
             AFL_SIM, {"dirichlet_alpha": (0.1, 10), **rate_stds, **memories}, 3
         ),
+        "leaderboard": Contest(),
+        "headline": HEADLINE,
+        "following": Variants(following, {}),
         "safa_timing": SafaDesign({1: 20, 2: 5, 3: 5}),
         "safa_silent": SafaDesign(
             {1: 20, 2: 5, 3: 5},
@@ -135,7 +148,9 @@ def _quick() -> dict[str, Any]:
         ),
         "fidelity": replace(
             paper["fidelity"],
-            base=brisk_fleet.replace(num_clients=3, num_server_rounds=3, slow_sleep_seconds=2),
+            base=paper["fidelity"].base.replace(
+                num_server_rounds=3, fast_compute_seconds=2, slow_sleep_seconds=3
+            ),
             degrees=(2, 3),
             slow_fractions=(1 / 3,),
         ),
@@ -147,7 +162,11 @@ def _quick() -> dict[str, Any]:
             "scale", {"num_server_rounds": 6, "local_epochs": 1, "batch_size": 4}, degrees=(80, 95)
         ),
         "scale_schedule": replace(paper["scale_schedule"], splits=("iid",), seeds=1),
-        **{name: paper[name] for name in ("arrivals", "samples")},
+        **{name: paper[name] for name in ("arrivals", "samples", "following")},
+        "leaderboard": Contest(target=0.8, seconds=15, scenarios=("two speeds",), seeds=2).only(
+            OURS, "FedSaSync, M = 16", "FedAvgM", "Levelled, M = 16"
+        ),
+        "headline": replace(HEADLINE, scenarios=()),
         "arrival_laws": paper["arrival_laws"].adjusted(seeds=2, settings={"max_seconds": 100}),
         "heterogeneity": paper["heterogeneity"].adjusted(
             seeds=2,

@@ -14,7 +14,7 @@ from safl.errors import SaflError, unknown
 from safl.files import resource
 from safl.studies.options import Options
 
-TRAINING = ("convergence", "non_iid", "scalability", "heterogeneity", "safa")
+TRAINING = ("convergence", "non_iid", "scalability", "heterogeneity", "safa", "leaderboard")
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")
 NOTEBOOKS = (*UNTRAINED, *TRAINING, *WALL_CLOCK)

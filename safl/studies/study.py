@@ -17,11 +17,13 @@ from safl.runs.sweep import run_all, stored_runs
 from safl.studies.claims import CLAIMS
 from safl.studies.designs import Design, Variants
 from safl.studies.evidence import Evidence
+from safl.studies.leaderboard import outcomes as leaderboard
+from safl.studies.leaderboard.design import Contest
 from safl.studies.options import Options
 from safl.studies.profiles import PROFILES
 from safl.studies.report import record_verdicts
+from safl.studies.safa import outcomes as safa
 from safl.studies.safa.design import SafaDesign
-from safl.studies.safa.outcomes import collect
 from safl.studies.tables import with_published
 from safl.studies.text import as_csv, as_markdown
 
@@ -68,9 +70,10 @@ class Study:
         runs = {run.experiment: run for run in [*found, *run_all(cheap, None)]}
         return [Runs(runs[each] for each in experiments if each in runs) for experiments in wanted]
 
-    def outcomes(self, *designs: SafaDesign) -> list[Evidence]:
-        """As `run`, for the SAFA study, which keeps only each run's metrics."""
-        return collect(list(designs), self._store, play=not self._options.stored_only)
+    def outcomes(self, *designs: SafaDesign | Contest) -> list[Evidence]:
+        """As `run`, for a study that keeps only each run's metrics."""
+        recipe = (safa if isinstance(designs[0], SafaDesign) else leaderboard).RECIPE
+        return recipe.collect(list(designs), self._store, play=not self._options.stored_only)
 
     def figure(
         self,

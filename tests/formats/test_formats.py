@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored, in run format 1 and checkpoint format 1, still opens and goes on."""
+"""What earlier releases stored still opens and goes on. Each folder is named for its format."""
 
 import shutil
 from pathlib import Path
@@ -32,3 +32,16 @@ def test_a_stopped_run(tmp_path):
     resumed = safl.run(stopped.experiment, out=folder, on_round=lambda: rounds.append(1))
     assert len(rounds) == 8 - 3
     assert resumed.updates.equals(safl.run(stopped.experiment).updates)
+
+
+def test_a_checkpoint_of_an_asynchronous_rule_with_a_cache(tmp_path):
+    def play(**options):
+        strategy, rounds = safl.CA2FL(semiasync_deg=2, evaluate_every=2, **options), []
+        strategy.on_round = lambda: rounds.append(1)
+        return strategy.start(grid_of([1, 1.5, 4, 7]), model(0), 9), len(rounds)
+
+    folder = shutil.copytree(HERE / "checkpoint-2", tmp_path / "copy")
+    (resumed, played), (whole, _) = play(checkpoint_dir=folder), play()
+    assert played == 9 - 5
+    assert resumed.arrays == whole.arrays
+    assert resumed.rounds.equals(whole.rounds) and resumed.updates.equals(whole.updates)

@@ -83,3 +83,18 @@ def test_missing_or_broken_data_names_the_way_out(write_cifar, tmp_path):
     (tmp_path / CIFAR10 / "train.parquet").write_text("not parquet")
     with pytest.raises(safl.SaflError, match=r"Could not load CIFAR-10.*SAFL_DATA_DIR"):
         safl.run(safl.Experiment())
+
+
+@pytest.mark.parametrize("split", ["iid", "dirichlet"])
+def test_slow_clients_alone_hold_the_first_labels(split):
+    experiment = safl.Experiment(
+        dataset_name="mnist-5k", data_distribution=split, number_slow=4, slow_only_labels=2
+    )
+    digits = data.load_data("mnist-5k")
+    rows = [np.concatenate(shard) for shard in shards(experiment, digits)]
+    assert [(digits.train.labels[own] < 2).sum() for own in rows] == [200] * 4 + [0] * 16
+    assert sorted(np.concatenate(rows)) == list(range(4000))
+    assert [sum(map(len, shard)) for shard in shards(experiment)] == list(map(len, rows))
+    for bad in ({"number_slow": 0}, {"slow_only_labels": 10}):
+        with pytest.raises(safl.SaflError, match="slow-only-labels"):
+            shards(experiment.replace(**bad))

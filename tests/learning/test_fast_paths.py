@@ -98,7 +98,7 @@ def test_pairing_is_used_where_it_is_right_and_changes_nothing(model, pairs, mon
     assert (fast.network._pairs, plain.network._pairs) == (pairs, False)
     ours, theirs = (each.train(*lessons(experiment, [71])) for each in (fast, plain))
     np.testing.assert_allclose(flat(ours.arrays), flat(theirs.arrays), atol=1e-5)
-    scores = [each.evaluate(ours.arrays, np.arange(301), "test") for each in (fast, plain)]
+    scores = [each.evaluate(ours.arrays, np.arange(301), "test").metrics for each in (fast, plain)]
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 

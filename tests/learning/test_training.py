@@ -54,7 +54,7 @@ def test_training_and_evaluation_equal_a_plain_pytorch_loop(mu):
     expected = nn.utils.parameters_to_vector(plain.parameters()).detach().numpy()
     np.testing.assert_allclose(flat(ours), expected, atol=2e-5)
     scores = plain(images[::7])
-    assert learner.evaluate(ours, np.arange(0, 4000, 7)) == pytest.approx(
+    assert learner.evaluate(ours, np.arange(0, 4000, 7)).metrics == pytest.approx(
         {
             "loss": nn.functional.cross_entropy(scores, labels[::7]).item(),
             "accuracy": (scores.argmax(1) == labels[::7]).float().mean().item(),

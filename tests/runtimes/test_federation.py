@@ -150,7 +150,10 @@ def test_other_strategies_and_a_users_code_run_on_supernodes():
     )
     own = base.replace(name=Median, model=Small, strategy_options={"scale": 0.5}, semiasync_deg=2)
     fedcs = base.replace(name="FedCS", number_slow=1, slow_sleep_seconds=100, timeout=60)
-    own, fedcs = run_all([own, fedcs], store=None)
+    auto = fedcs.replace(name="AutoSaSync", model="logistic", learning_rate=0.003)
+    own, fedcs, auto = run_all([own, fedcs, auto], store=None)
+    assert auto.updates["outcome"].tolist() == ["unfinished", "aggregated"]
+    assert auto.rounds["accuracy"].item() > 0.15
     assert own.rounds["updates"].tolist() == [2]
     assert own.rounds["loss"].item() < 3
     assert fedcs.updates[["client", "outcome"]].to_numpy().tolist() == [[1, "aggregated"]]

@@ -166,3 +166,13 @@ def test_a_large_round_holds_few_models_and_has_the_same_mean(polling_interval, 
     assert held == [4] * 4
     assert folded.arrays == plain.arrays
     assert folded.updates.equals(plain.updates)
+
+
+def test_evaluation_by_time_takes_the_first_round_of_each_interval_and_the_last(tmp_path):
+    def evaluated(**limit):
+        options = {"evaluation_interval": 2.5, "checkpoint_dir": tmp_path}
+        rounds = play([1, 1], 2, 100, **options, **limit).rounds
+        return rounds.dropna(subset="loss")["time"].tolist()
+
+    assert evaluated(max_seconds=4.5) == [3, 4]
+    assert evaluated(max_seconds=9.5) == [3, 5, 8, 9]

@@ -22,6 +22,8 @@ RULES = {
     "AREA": lambda **more: safl.AREA(semiasync_deg=2, **more),
     "FedSA": lambda **more: safl.FedSA(semiasync_deg=2, lag_tolerance=2, **more),
     "SAFA": lambda **more: safl.SAFA(fraction_train=0.4, lag_tolerance=2, **more),
+    "AutoSaSync": lambda **more: safl.AutoSaSync(**more),
+    "Levelled": lambda **more: safl.Levelled(semiasync_deg=2, **more),
     "FedCS": lambda **more: safl.FedCS(fraction_train=0.6, **more),
     "Local": lambda **more: safl.Local(fraction_train=0.6, **more),
 }

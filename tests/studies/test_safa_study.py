@@ -93,19 +93,19 @@ def test_the_simulated_bias_has_the_derived_limits():
 
 
 def test_outcomes_are_stored_resumed_and_outdated(tmp_path, monkeypatch):
-    monkeypatch.setattr(outcomes, "cpu_count", lambda: 1)
+    monkeypatch.setattr("safl.studies.outcomes.cpu_count", lambda: 1)
     design = SafaDesign({1: 2}, [0.3], [0.3], protocols=["SAFA"], accountings=[AUTHORS])
-    (first,) = outcomes.collect([design], Store(tmp_path))
+    (first,) = outcomes.RECIPE.collect([design], Store(tmp_path))
     (file,) = tmp_path.glob("safa/*")
     file.write_text(file.read_text()[:-9])  # as after a kill
-    assert len(outcomes.collect([design], Store(tmp_path), play=False)[0]) == 1
-    assert outcomes.collect([design], Store(tmp_path))[0].table.equals(first.table)
-    assert len(outcomes.collect([design], Store(tmp_path), play=False)[0]) == 2
+    assert len(outcomes.RECIPE.collect([design], Store(tmp_path), play=False)[0]) == 1
+    assert outcomes.RECIPE.collect([design], Store(tmp_path))[0].table.equals(first.table)
+    assert len(outcomes.RECIPE.collect([design], Store(tmp_path), play=False)[0]) == 2
 
     monkeypatch.setattr("safl.studies.safa.authors.select", lambda order, *_: set(order[:1]))
     with pytest.raises(safl.SaflError, match="outdated: the protocol now gives other numbers"):
-        outcomes.collect([design], Store(tmp_path, precious=True))
-    assert not outcomes.collect([design], Store(tmp_path))[0].table.equals(first.table)
+        outcomes.RECIPE.collect([design], Store(tmp_path, precious=True))
+    assert not outcomes.RECIPE.collect([design], Store(tmp_path))[0].table.equals(first.table)
     assert json.loads(file.read_text().splitlines()[0])["format"] == 1
 
 

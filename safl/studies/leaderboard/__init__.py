@@ -1,0 +1,1 @@
+"""Every strategy on the same fleets, data and seeds."""

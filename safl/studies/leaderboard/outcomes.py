@@ -1,0 +1,87 @@
+"""What is kept of a leaderboard run: its accuracy and its costs at each evaluation."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from safl.analysis.metrics import seconds_at_work
+from safl.experiment import Experiment
+from safl.learning.data import load_data, slug
+from safl.own_code import short_name
+from safl.runs.assembly import Work, play_virtually
+from safl.runs.fingerprint import fingerprint
+from safl.runs.limits import expected_tasks
+from safl.runs.record import as_run
+from safl.runs.store import settings_digest
+from safl.studies.leaderboard.design import SCENARIOS, Cell
+from safl.studies.outcomes import Outcome, Recipe, to_six_digits
+
+_EVERY_TROUBLE = {name: value for each in SCENARIOS.values() for name, value in each.items()}
+
+
+def play_cell(cell: Cell) -> Outcome:
+    data = load_data(cell.experiment.dataset_name)
+    run = as_run(cell.experiment, data, play_virtually(Work(cell.experiment, data)))
+    measured, tasks = run.rounds.dropna(subset="accuracy"), run.updates
+    times = measured["time"].to_numpy()[:, None]
+    sent, worked = tasks["sent_at"].to_numpy(), seconds_at_work(run).to_numpy()
+    returned = tasks["arrived_at"].where(tasks["outcome"] != "crashed").to_numpy()
+    transfers = (sent < times).sum(1) + (returned <= times).sum(1)
+    last: Any = next(reversed(run.evaluate_metrics_serverapp.values()), {})
+    return to_six_digits(
+        {
+            "times": measured["time"].tolist(),
+            "accuracies": measured["accuracy"].tolist(),
+            "work_seconds": np.clip(times - sent, 0, worked).sum(1).round(1).tolist(),
+            "megabytes": (transfers * run.arrays.count_bytes() / 1e6).round(1).tolist(),
+            "worst_class_accuracy": last.get("worst_class_accuracy", 0),
+            "updates_per_round": np.nan_to_num(run.rounds["updates"].mean()),
+            "is_lossy": data.about["lossy"],
+        }
+    )
+
+
+def _path(cell: Cell) -> str:
+    experiment = cell.experiment
+    code = [short_name(each) for each in (experiment.name, experiment.model) if each]
+    return f"leaderboard/{'-'.join(map(slug, [experiment.dataset_name, *code])).lower()}.jsonl"
+
+
+def _miniature(cell: Cell) -> list[float]:
+    """The training step, and the strategy's rehearsal on a fleet with every trouble."""
+    same = {name: getattr(cell.experiment, name) for name in ("name", "model", "dataset_name")}
+    small = Experiment(
+        **same, **_EVERY_TROUBLE, fraction_evaluate=0, semiasync_deg=8, num_server_rounds=8
+    )
+    rehearsal = play_virtually(Work(small))
+    return [*fingerprint(small, rehearsal)["miniature"], *rehearsal.rounds["time"]]
+
+
+def _labels(cell: Cell) -> dict[str, Any]:
+    experiment = cell.experiment
+    return {
+        **{name: getattr(cell, name) for name in ("scenario", "contender", "family", "target")},
+        "run_id": experiment.run_id,
+        "max_seconds": experiment.max_seconds or np.nan,
+        "data": experiment.dataset.title,
+        "num_clients": experiment.num_clients,
+    }
+
+
+def _caption(table: pd.DataFrame) -> str:
+    first, seeds = table.iloc[0], table["run_id"].nunique()
+    data = first["data"] + " (lossy JPEG copy)" * bool(first["is_lossy"])
+    sizes = f"{first['num_clients']} clients; target {first['target']:.0%}"
+    return f"{data}; {sizes}; virtual clock; {seeds} seed{'s' * (seeds > 1)}"
+
+
+def _key(cell: Cell) -> str:
+    return settings_digest(cell.experiment)
+
+
+def _cost(cell: Cell) -> float:
+    return expected_tasks(cell.experiment) * cell.experiment.examples_per_task
+
+
+RECIPE = Recipe(play_cell, _key, _path, _miniature, _cost, _labels, _caption)

@@ -1,0 +1,139 @@
+"""Studies of too many runs to keep whole. Only each run's metrics are stored.
+
+A file holds the runs of one strategy: a line about the code and data, then a line for each run.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from joblib import cpu_count
+
+from safl.errors import SaflError
+from safl.learning.data import data_at_hand, load_data
+from safl.processes import spread
+from safl.runs.fingerprint import are_close
+from safl.runs.progress import progress
+from safl.runs.record import NewerFormatError, provenance
+from safl.runs.store import Store
+from safl.studies.evidence import Evidence
+
+FORMAT_VERSION = 1
+
+Cell = Any  # a study's description of one run, with an `experiment`
+Outcome = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a study plays and files its cells."""
+
+    play: Callable[[Cell], Outcome]
+    key: Callable[[Cell], str]  # cells with the same key are played once
+    path: Callable[[Cell], str]  # within the store
+    miniature: Callable[[Cell], list[float]]  # the same for all cells of a file
+    cost: Callable[[Cell], float]
+    labels: Callable[[Cell], dict[str, Any]]
+    caption: Callable[[pd.DataFrame], str]
+
+    def collect(self, designs: list[Any], store: Store | None, play: bool = True) -> list[Evidence]:
+        """A table for each design, with a row for each cell. Without `play`, of stored ones."""
+        wanted = [[(self.key(cell), cell) for cell in design.cells()] for design in designs]
+        groups = defaultdict[str, dict[str, Cell]](dict)
+        for cells in wanted:
+            for key, cell in cells:
+                groups[self.path(cell)][key] = cell
+        known: dict[str, Outcome] = {}
+        missing: list[tuple[str, Cell, _File | None]] = []
+        for group in groups.values():
+            file = _File(self, store, next(iter(group.values()))) if store else None
+            known |= file.read() if file else {}
+            missing += [(key, cell, file) for key, cell in group.items() if key not in known]
+        if play and missing:
+            known |= self._play_all(missing)
+        rows = [[self.labels(c) | known[k] for k, c in cells if k in known] for cells in wanted]
+        return [Evidence(pd.DataFrame(each), self.caption) for each in rows]
+
+    def _play_all(self, missing: list[tuple[str, Cell, "_File | None"]]) -> dict[str, Outcome]:
+        # Seed by seed, so that a stopped study has whole seeds.
+        missing.sort(key=lambda job: (job[1].experiment.run_id, -self.cost(job[1])))
+        cells, found = [cell for _, cell, _ in missing], {}
+        for name in {cell.experiment.dataset_name for cell in cells if cell.experiment.train}:
+            load_data(name)  # once, and not in every worker
+        costs = [math.ceil(self.cost(cell)) for cell in cells]  # whole, so that they sum exactly
+        with progress(f"Playing {len(cells)} runs", sum(costs), delay=2) as bar:
+            for index, outcome in spread(self.play, cells, cpu_count()):
+                key, _, file = missing[index]
+                found[key] = outcome
+                if file:
+                    file.append(key, outcome)
+                bar.update(costs[index])
+        return found
+
+
+def to_six_digits(outcome: Outcome) -> Outcome:
+    def short(value: Any) -> Any:
+        return list(map(short, value)) if isinstance(value, list) else float(f"{value:.6g}")
+
+    return {name: short(value) for name, value in outcome.items()}
+
+
+class _File:
+    def __init__(self, recipe: Recipe, store: Store, cell: Cell) -> None:
+        self._recipe, self._store, self._cell = recipe, store, cell
+        self._path = store.root / recipe.path(cell)
+        self._is_current = False
+
+    def read(self) -> dict[str, Outcome]:
+        """The stored outcomes, if today's code and data would give them."""
+        if not self._path.exists() or not (lines := _json_lines(self._path)):
+            return {}
+        about, *rows = lines
+        if about["format"] > FORMAT_VERSION:
+            raise NewerFormatError(f"{self._path} has format {about['format']}. Upgrade safl.")
+        if about["finished_at"] < self._store.fresh_since:
+            return {}
+        experiment = self._cell.experiment
+        data = data_at_hand(experiment.dataset_name) if experiment.train else None
+        if data and data.about != about["data"]:
+            return self._outdated("it was trained on another copy of the data")
+        if not are_close(about["miniature"], self._miniature()):
+            return self._outdated("the protocol now gives other numbers")
+        self._is_current = True
+        return {row.pop("key"): row for row in rows}
+
+    def append(self, key: str, outcome: Outcome) -> None:
+        if not self._is_current:
+            experiment = self._cell.experiment
+            data = load_data(experiment.dataset_name) if experiment.train else None
+            about = provenance(experiment, data) | {"miniature": self._miniature()}
+            del about["seed"]
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps({"format": FORMAT_VERSION, **about}))
+            self._is_current = True
+        with self._path.open("a") as file:  # a line that a kill has cut short spoils no other
+            file.write("\n" + json.dumps({"key": key, **outcome}, separators=(",", ":")))
+
+    def _miniature(self) -> list[float]:
+        return np.nan_to_num(self._recipe.miniature(self._cell)).tolist()
+
+    def _outdated(self, reason: str) -> dict[str, Outcome]:
+        self._store.refuse_if_precious(self._path, reason)
+        return {}
+
+
+def _json_lines(path: Path) -> list[dict[str, Any]]:
+    lines = []
+    for line in path.read_text().splitlines():
+        with suppress(json.JSONDecodeError):
+            lines.append(json.loads(line))
+    if lines and "format" not in lines[0]:
+        raise SaflError(f"{path} is not a file of outcomes. Delete it.")
+    return lines
