@@ -37,8 +37,6 @@ def peer(name, experiment, trial):
     ways = [{"threads": count, "pool": 1} for count in sorted({1, max(cores // 2, 1), cores})]
     if name == "FLGo":  # it can also train a client on each thread
         ways.append({"threads": 1, "pool": cores})
-    if trial == experiment:
-        return min((_run_peer(name, trial, way) | way for way in ways), key=pace)
     best = min(ways, key=lambda way: pace(_run_peer(name, trial, way)))
     return _run_peer(name, experiment, best) | best
 

@@ -131,7 +131,7 @@ def memory():
     floor = megabytes(
         ours(base.replace(num_clients=10, batch_size=32, num_server_rounds=300), workers=1)
     )
-    for name, degree, rounds in [("FedAvg", 1, 1), ("FedBuff", 100, 100)]:
+    for name, degree, rounds in [("FedAvg", 1, 1), ("FedBuff", 100, 300)]:
         settings = {"name": name, "semiasync_deg": degree, "num_server_rounds": rounds}
         large = base.replace(num_clients=10_000, polling_interval=0.05, **settings)
         more, models = megabytes(ours(large, workers=1)) - floor, 10_000 * CNN_BYTES / 1e6
@@ -150,10 +150,9 @@ def server():
     with guarded(partial(server_cpu.compare, 20)) as reports:
         plain = next(reports)
         for interval, mine in zip(server_cpu.OUR_INTERVALS, reports, strict=False):
-            detail = (
-                f"{1e3 * mine['cpu']:.2f} ms against {1e3 * plain['cpu']:.2f} ms, of which "
-                f"{1e3 * mine['grid']:.2f} and {1e3 * plain['grid']:.2f} in the grid; reacts in "
-                f"{1e3 * mine['delay']:.0f} ms against {1e3 * plain['delay']:.0f} ms"
+            detail = "; ".join(
+                f"{part} {1e3 * mine[part]:.2f} ms against {1e3 * plain[part]:.2f}"
+                for part in ("cpu", *server_cpu.PARTS, "delay")
             )
             work = f"Server CPU for an update on Ray, `polling-interval={interval}`"
             row(work, "a plain 0.05 s loop", f"{mine['cpu'] / plain['cpu']:.2f}×", detail)
@@ -175,8 +174,8 @@ def untuned():
         "1,000 clients": {"num_clients": 1000},
     }
     for work, settings in cases.items():
-        experiment = CIFAR.replace(num_server_rounds=2, **settings)
-        against(f"{work}, 2 rounds", experiment, experiment, "a plain loop")
+        experiment, trial = (CIFAR.replace(num_server_rounds=n, **settings) for n in (6, 1))
+        against(f"{work}, 6 rounds", experiment, trial, "a plain loop")
 
 
 def waits():

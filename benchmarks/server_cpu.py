@@ -19,37 +19,38 @@ from safl.runtimes.ray_cluster import start_local
 EXPERIMENT = safl.Experiment(train=False, num_clients=10, number_slow=2, semiasync_deg=8)
 POLLING_INTERVAL = 0.05
 OUR_INTERVALS = (POLLING_INTERVAL, 0)
+PARTS = ("grid", "mean", "checks")
 
 
 class Watched:
     """Notes the thread's CPU time, and how long after the M-th reply each aggregation ended."""
 
     def __init__(self, grid):
-        self.notes, self.in_grid = [], 0.0
+        self.notes, self.parts = [], dict.fromkeys(PARTS, 0.0)
         for name in ("push_messages", "pull_messages", "get_node_ids"):
-            setattr(grid, name, partial(self._timed, partial(getattr(type(grid), name), grid)))
+            setattr(grid, name, partial(self.timed, "grid", getattr(type(grid), name), grid))
 
-    def _timed(self, call, *arguments):
+    def timed(self, part, call, *arguments):
         began = time.thread_time()
         result = call(*arguments)
-        self.in_grid += time.thread_time() - began
+        self.parts[part] += time.thread_time() - began
         return result
 
     def aggregate(self, aggregate_train, server_round, replies):
         # A reply is made at once, and then held for its task's time.
         sent = sorted(r.metadata.created_at + r.content[TIMING_RECORD]["seconds"] for r in replies)
-        result = aggregate_train(server_round, replies)
+        result = self.timed("mean", aggregate_train, server_round, replies)
         delay = time.time() - sent[EXPERIMENT.degree - 1]
-        self.notes.append((time.thread_time(), self.in_grid, len(replies), delay))
+        self.notes.append((time.thread_time(), len(replies), delay, *self.parts.values()))
         return result
 
     def summary(self):
         """Without the first round, and the last, in which FedSaSync waits for all."""
-        cpu, in_grid, updates, delays = np.array(self.notes[:-1]).T
+        cpu, updates, delays, *parts = np.array(self.notes[:-1]).T
         count = updates[1:].sum()
         return {
             "cpu": np.ptp(cpu) / count,
-            "grid": np.ptp(in_grid) / count,
+            **{name: np.ptp(part) / count for name, part in zip(PARTS, parts, strict=True)},
             "delay": delays[1:].mean(),
         }
 
@@ -80,6 +81,7 @@ def our_loop(grid, config, rounds, polling_interval):
     )
     aggregate_train = strategy.aggregate_train
     strategy.aggregate_train = lambda *arguments: watched.aggregate(aggregate_train, *arguments)
+    strategy.find_fault = partial(watched.timed, "checks", strategy.find_fault)
     strategy.start(grid, first_model(EXPERIMENT), rounds, train_config=ConfigRecord({**config}))
     return watched.summary()
 

@@ -9,6 +9,7 @@ from safl.errors import SaflError, unknown
 
 DENSE_MODELS = ("logistic", "linear", "svm")
 MODELS = ("cnn", "safa-cnn", "resnet18", *DENSE_MODELS)
+CNN_BYTES = 250_000  # the papers' model, against which the cost of others is guessed
 
 
 @dataclass(frozen=True)

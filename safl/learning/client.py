@@ -17,6 +17,7 @@ from safl.arrays import as_record, values_of
 from safl.emulation import RESOURCES
 from safl.experiment import Experiment
 from safl.fleet import Fleet
+from safl.learning.catalog import CNN_BYTES
 from safl.learning.data import Data
 from safl.learning.splits import Rows, Shard, shards
 from safl.processes import in_order
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 # A client's estimate of its time comes from tasks that no run reaches, so it foresees nothing.
 _TRIAL_TASKS = range(2**30, 2**30 + 16)
 _UNTRAINED_AT_ONCE = 16
-_TEST_BLOCK_VALUES = 4_000_000
+_TEST_BLOCK_VALUES, _FEWEST_TEST_BLOCK_ROWS = 4_000_000, 150
 
 
 def client_app(
@@ -114,7 +115,8 @@ class Clients:
         from safl.learning.training import Scores
 
         labels, spec = cast(Data, self._data).test.labels, self._experiment.dataset
-        count, size = len(labels), _TEST_BLOCK_VALUES // math.prod(spec.row_shape) + 1
+        cost = math.prod(spec.row_shape) * max(1, arrays.count_bytes() / CNN_BYTES)
+        count, size = len(labels), max(_TEST_BLOCK_VALUES // cost + 1, _FEWEST_TEST_BLOCK_ROWS)
         blocks = np.array_split(
             np.arange(count), 2 * math.ceil(count / size / 2) if count > size else 1
         )

@@ -11,6 +11,7 @@ from joblib import cpu_count
 from safl import own_code
 from safl.errors import SaflError
 from safl.experiment import Experiment
+from safl.learning.catalog import CNN_BYTES
 from safl.learning.splits import shards
 from safl.processes import spread
 from safl.runs.assembly import Work, build_strategy, play_virtually
@@ -26,7 +27,7 @@ Finished = Iterator[tuple[int, SemiAsyncResult]]
 _LARGE_RUN_EXAMPLES = 60_000
 # To send a task to a worker takes about as long as training on this many.
 _LARGE_TASK_EXAMPLES = 25
-_CIFAR10_INPUTS, _CNN_BYTES = 3072, 250_000
+_CIFAR10_INPUTS = 3072
 
 
 def check(experiment: Experiment, cluster: str | None = None) -> None:
@@ -55,7 +56,7 @@ def _task_size(experiment: Experiment) -> float:
     if not experiment.train:
         return 0.0
     inputs = max(1, math.prod(experiment.dataset.row_shape) / _CIFAR10_INPUTS)
-    weights = max(1, model_bytes(experiment) / _CNN_BYTES) if experiment.model else 1
+    weights = max(1, model_bytes(experiment) / CNN_BYTES) if experiment.model else 1
     return experiment.examples_per_task * inputs * weights
 
 
