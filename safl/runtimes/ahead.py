@@ -71,6 +71,11 @@ class InWorkers(Ahead):
     """A result stands only if nothing has changed its node's state since it was started."""
 
     def take(self, key: str) -> Message | None:
+        if not self._started and len(self._waiting) <= _UNTAKEN_PER_WORKER * self._workers:
+            # The server may wait for all of these. Those due last are likely the longest, and
+            # would leave the other workers idle if they came last.
+            for waiting in reversed(self._next(len(self._waiting)).items()):
+                self._start(*waiting)
         while key in self._waiting:
             self._start_next()
         if key not in self._started:
@@ -98,7 +103,10 @@ class InWorkers(Ahead):
         return running
 
     def _start_next(self) -> Future[Any]:
-        ((key, call),) = self._next(1).items()
+        (waiting,) = self._next(1).items()
+        return self._start(*waiting)
+
+    def _start(self, key: str, call: Call) -> Future[Any]:
         context = self._contexts[call.message.metadata.dst_node_id]
         state: RecordDict = copy_content(context.state)
         work = [NodeWork(replace(context, state=state), [call])]
