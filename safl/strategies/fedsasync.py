@@ -106,8 +106,7 @@ class FedSaSync(FedAvg):
         evaluate_fn: EvaluateFn | None = None,
     ) -> SemiAsyncResult:
         """As Flower's `start`, but `timeout` is for each task, and the result has two tables."""
-        self.timeout, self._folded = timeout, None
-        vars(self).pop("ask_again_at", None)
+        self.timeout, self._folded, self.ask_again_at = timeout, None, math.inf
         configs = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
         return ServerLoop(self, grid, initial_arrays, timeout, *configs, evaluate_fn).run(
             num_rounds

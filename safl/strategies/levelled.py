@@ -30,6 +30,7 @@ class Levelled(UpdateRule):
     - `server_momentum`: the share of its velocity that the server keeps over one task's time.
     - `boldness`: the step grows by this times the cosine between the mean delta and the velocity.
     - `most_boost`: the largest factor on a weak direction; 1 levels nothing.
+    - `settling`: after so many tasks' times of small rounds, their steps are shorter by √2.
     """
 
     takes_exactly = False
@@ -41,19 +42,25 @@ class Levelled(UpdateRule):
         server_momentum: float = 0.5,
         boldness: float = 2.0,
         most_boost: float = 60.0,
+        settling: float = 3.0,
         **keywords: Any,
     ) -> None:
         super().__init__(**keywords)
-        self.server_momentum, self.boldness, self.most_boost = server_momentum, boldness, most_boost
-        if not (0 <= server_momentum < 1 and 0 <= boldness < np.inf and 1 <= most_boost < np.inf):
-            raise SaflError(
-                "server_momentum must be from 0 to below 1, boldness 0 or more, and most_boost 1 "
-                f"or more, not {server_momentum}, {boldness} and {most_boost}."
-            )
+        self.server_momentum, self.boldness = server_momentum, boldness
+        self.most_boost, self.settling = most_boost, settling
+        for name, is_fine, wanted in [
+            ("server_momentum", 0 <= server_momentum < 1, "from 0 to below 1"),
+            ("boldness", 0 <= boldness < np.inf, "0 or more"),
+            ("most_boost", 1 <= most_boost < np.inf, "1 or more"),
+            ("settling", settling > 0, "more than 0"),
+        ]:
+            if not is_fine:
+                raise SaflError(f"{name} must be {wanted}, not {getattr(self, name)}.")
 
     def reset(self) -> None:
         self.velocity: Vector | None = None
         self.merged = 0.0  # examples, in all rounds
+        self.time_in_small_rounds = 0.0  # in usual tasks
         self.spans: list[float] = []  # for recent replies, those merged while the task was out
         self.forget_nodes()
 
@@ -78,11 +85,17 @@ class Levelled(UpdateRule):
             beta = self.server_momentum
             self.velocity = mean if self.velocity is None else beta**share * self.velocity + mean
             step = (1 - beta) * (mean + beta * share * self.velocity)
+            step *= self._settle(share)
             for layer, now in zip(self.arrays_in(step), self.arrays_in(model), strict=True):
                 for block, own in zip(_blocks(layer), _blocks(now), strict=True):
                     limit = share * _TRUST * np.linalg.norm(own.astype(np.float64))
                     block[:] = level(block, 1 + self.boldness * agreement, self.most_boost, limit)
         return step
+
+    def _settle(self, share: float) -> float:
+        """Small rounds have stale and noisy deltas, and at full length the model would swing."""
+        self.time_in_small_rounds += share * (1 - share)
+        return share + (1 - share) / (1 + self.time_in_small_rounds / self.settling) ** 0.5
 
     def _weigh(self, updates: list[Update]) -> tuple[NDArray[np.float64], float]:
         """Each update's weight, and this round as a share of what is merged during a usual task.

@@ -17,7 +17,7 @@ from safl.strategies.levelled import level
 from tests.helpers import grid_of, model, reply_with, trajectory
 
 AT_ONCE = {"polling_interval": 0, "fraction_evaluate": 0}
-PLAIN = {"server_momentum": 0, "boldness": 0, **AT_ONCE}
+PLAIN = {"server_momentum": 0, "boldness": 0, "settling": math.inf, **AT_ONCE}
 
 
 def untrained(**settings):
@@ -89,6 +89,17 @@ def test_the_model_moves_as_far_in_a_tasks_time_under_any_m():
         strategy = safl.Levelled(semiasync_deg=degree, **PLAIN)
         models, _ = trajectory(strategy, seconds, 80 // degree)
         assert models[-1] - models[-1 - 8 // degree] == pytest.approx(1)
+
+
+def test_steps_shorten_with_time_only_in_small_rounds():
+    def last_step(degree, rounds):
+        strategy = safl.Levelled(semiasync_deg=degree, **PLAIN | {"settling": 3})
+        models, _ = trajectory(strategy, 1 + np.arange(2) / 10_000, rounds)
+        return models[-1] - models[-2]
+
+    assert last_step(2, 100) == 1
+    # 180 rounds of half the fleet add up to 45, and 1 + 45 / 3 is 4².
+    assert last_step(1, 180) == pytest.approx((1 / 2 + 1 / 2 / 4) / 2, rel=0.01)
 
 
 def test_a_late_delta_counts_in_full_against_its_own_base():

@@ -56,7 +56,7 @@ def test_goals_use_the_best_m_of_each_scenario_and_report_a_loss():
 def test_every_strategy_takes_part_on_seeds_that_tuning_did_not_use():
     experiments = Contest().experiments()
     assert {each.name for each in experiments} >= STRATEGIES.keys()
-    assert min(each.run_id for each in experiments) > 3
+    assert min(each.run_id for each in experiments) > 11
     assert len({each.polling_interval for each in experiments}) == 1
 
 

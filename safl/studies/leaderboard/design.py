@@ -116,7 +116,7 @@ class Contest:
     scenarios: Sequence[str] = tuple(SCENARIOS)
     entries: Mapping[str, Contender] = field(default_factory=contenders)
     seeds: int = 3
-    first_run_id: int = 11  # development and tuning used 1 to 3
+    first_run_id: int = 12  # development and tuning used 1 to 3, and 11
     changes: Mapping[str, Any] = field(default_factory=dict)
 
     def only(self, *labels: str) -> "Contest":
