@@ -106,13 +106,12 @@ def _hashable(value: Any) -> Any:
 
 def strategy_label(experiment: Experiment) -> str:
     name = short_name(experiment.name)
-    if experiment.name in WITHOUT_DEGREE:
-        return name
-    parts = [] if experiment.name in AVERAGING else [name]
+    has_degree = experiment.name not in WITHOUT_DEGREE
+    parts = [] if has_degree and experiment.name in AVERAGING else [name]
     parts += [f"memory {experiment.memory}"] * (name == "AFL-Sim")
     parts += ["synchronous"] * (experiment.synchronous and name in ("AFL-Sim", "AREA"))
     parts += [_hashable(experiment.strategy_options)] if experiment.strategy_options else []
-    return ", ".join([*parts, f"M = {experiment.degree}"])
+    return ", ".join(parts + [f"M = {experiment.degree}"] * has_degree)
 
 
 def jain_index(values: Iterable[float]) -> float:

@@ -191,7 +191,7 @@ def real_against_virtual(runs: Runs) -> Plot:
             hue_order=sources,
             style_order=sources,
             palette=["black", *COLOURS[:3]],
-            markers=True,
+            markers=bool(times["round"].max() <= 10),  # more would hide the real line
             errorbar=("pi", 100),
             ax=panel,
         )

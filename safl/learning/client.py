@@ -124,9 +124,9 @@ class Clients:
         loss = np.average([part.loss for part in parts], weights=list(map(len, blocks)))
         right = np.concatenate([part.accuracies for part in parts])
         metrics = Scores(float(loss), right).metrics
-        if spec.has_classes:
-            by_class = [right[labels == label].mean() for label in np.unique(labels)]
-            metrics["worst_class_accuracy"] = float(min(by_class))
+        if spec.has_classes and labels.ndim == 1:
+            _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+            metrics["worst_class_accuracy"] = float((np.bincount(classes, right) / sizes).min())
         return metrics
 
     def _test_on(self, arrays: ArrayRecord, rows: Rows) -> "Scores":

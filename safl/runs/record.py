@@ -23,7 +23,7 @@ from safl.learning.catalog import DATASETS, defaults_of
 from safl.learning.data import Data
 from safl.server.tables import ROUND_COLUMNS, UPDATE_COLUMNS, SemiAsyncResult, Tables, read_csv
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUNNING = "running"
 FILES = ("config.json", "run.json", "rounds.csv", "updates.csv", "model.npz")
 

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from flwr.serverapp.strategy import FedAvgM
 
 import safl
@@ -25,8 +26,9 @@ def test_a_checkpoint_with_tasks_in_flight_and_a_server_optimiser(tmp_path):
     assert resumed.rounds.equals(whole.rounds) and resumed.updates.equals(whole.updates)
 
 
-def test_a_stopped_run(tmp_path):
-    folder = shutil.copytree(HERE / "stopped-run-1", tmp_path / "copy")
+@pytest.mark.parametrize("name", ["stopped-run-1", "stopped-run-2"])
+def test_a_stopped_run(name, tmp_path):
+    folder = shutil.copytree(HERE / name, tmp_path / "copy")
     stopped, rounds = safl.Run.load(folder), []
     assert (stopped.stop_reason, len(stopped.rounds)) == ("running", 3)
     resumed = safl.run(stopped.experiment, out=folder, on_round=lambda: rounds.append(1))
