@@ -175,7 +175,7 @@ class Contest:
         return _BASE.replace(**data | fleet | ends | own | dict(self.changes))
 
 
-# Its rivals are the two that are soonest at the target on mnist-5k.
+# On mnist-5k these values of M ranked highest, and each of these rivals won some scenario.
 HEADLINE = Contest(
     CIFAR10,
     target=0.5,
@@ -184,4 +184,6 @@ HEADLINE = Contest(
         *("no stragglers", "two speeds", "two speeds, Dirichlet"),
         *("lognormal", "drift", "churn"),
     ),
-).only(OURS, *(f"FedSaSync, M = {m}" for m in (8, 12, 16)), "FedAvgM", "FedBuff", UNHURRIED)
+).only(
+    OURS, *(f"FedSaSync, M = {m}" for m in (2, 8, 16)), "FedAsync", "FedBuff", "FedAvgM", UNHURRIED
+)

@@ -33,8 +33,8 @@ def _measures(run: Any) -> dict[str, float]:
         "accuracy_at_a_third": accuracies[~(times > run.max_seconds / 3)][-1],
         "final_accuracy": accuracies[-1],
         "best_accuracy": accuracies.max(),
-        "client_seconds_to_target": [0, *run.work_seconds][at],
-        "megabytes_to_target": [0, *run.megabytes][at],
+        "client_seconds_to_target": [math.nan, *run.work_seconds][at],
+        "megabytes_to_target": [math.nan, *run.megabytes][at],
     }
 
 
@@ -60,7 +60,7 @@ def ranking(runs: Evidence) -> pd.DataFrame:
         row = {"runs": len(own), "reached": own["reached"].sum(), "seconds_to_target": seconds}
         row |= {"seconds_low": low, "seconds_high": high}
         row |= {name: own[name].mean() for name in _MEASURES[1:4]}
-        return pd.Series(row | {name: stats.gmean(own[name]) for name in _MEASURES[4:]})
+        return pd.Series(row | {name: np.exp(np.log(own[name]).mean()) for name in _MEASURES[4:]})
 
     table = _timed(runs).groupby("contender").apply(overall)
     order = table.sort_values(["seconds_to_target", "final_accuracy"], ascending=[True, False])
