@@ -130,7 +130,9 @@ def goals(runs: Evidence) -> pd.DataFrame:
     judge("1.2× sooner than the best tuned rival", _paired(runs, RIVALS), 1.2)
     steady = levelled[~levelled["scenario"].isin(UNSTEADY)]
     judge("within 10% of Levelled's best M on each steady fleet", steady, 1 / 1.1, each=True)
-    judge("ahead of that under drift", levelled[levelled["scenario"] == "drift"], 1 + 1e-9)
+    judge(
+        "ahead of that under drift", levelled[levelled["scenario"] == "drift"], 1 + 1e-9, each=True
+    )
     if len(pairs := _paired(runs, [UNHURRIED])):
         leads = 100 * (pairs["final_accuracy_ours"] - pairs["best_accuracy"])
         scenario, points = min(leads.groupby(pairs["scenario"]), key=lambda each: each[1].mean())
