@@ -12,16 +12,28 @@ from tests.helpers import grid_of, model
 HERE = Path(__file__).parent
 
 
-def test_a_checkpoint_with_tasks_in_flight_and_a_server_optimiser(tmp_path):
+def with_a_server_optimiser(**options):
+    return safl.SemiAsync(FedAvgM(server_momentum=0.5), semiasync_deg=2, **options)
+
+
+def with_a_cache(**options):
+    return safl.CA2FL(semiasync_deg=2, evaluate_every=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "rounds_saved"),
+    [("checkpoint-1", with_a_server_optimiser, 3), ("checkpoint-2", with_a_cache, 5)],
+)
+def test_a_checkpoint_with_tasks_in_flight(name, make, rounds_saved, tmp_path):
     def play(**options):
-        strategy = safl.SemiAsync(FedAvgM(server_momentum=0.5), semiasync_deg=2, **options)
+        strategy = make(**options)
         rounds = []
         strategy.on_round = lambda: rounds.append(1)
         return strategy.start(grid_of([1, 1.5, 4, 7]), model(0), 9), len(rounds)
 
-    folder = shutil.copytree(HERE / "checkpoint-1", tmp_path / "copy")
+    folder = shutil.copytree(HERE / name, tmp_path / "copy")
     (resumed, played), (whole, _) = play(checkpoint_dir=folder), play()
-    assert played == 9 - 3
+    assert played == 9 - rounds_saved
     assert resumed.arrays == whole.arrays
     assert resumed.rounds.equals(whole.rounds) and resumed.updates.equals(whole.updates)
 
@@ -34,16 +46,3 @@ def test_a_stopped_run(name, tmp_path):
     resumed = safl.run(stopped.experiment, out=folder, on_round=lambda: rounds.append(1))
     assert len(rounds) == 8 - 3
     assert resumed.updates.equals(safl.run(stopped.experiment).updates)
-
-
-def test_a_checkpoint_of_an_asynchronous_rule_with_a_cache(tmp_path):
-    def play(**options):
-        strategy, rounds = safl.CA2FL(semiasync_deg=2, evaluate_every=2, **options), []
-        strategy.on_round = lambda: rounds.append(1)
-        return strategy.start(grid_of([1, 1.5, 4, 7]), model(0), 9), len(rounds)
-
-    folder = shutil.copytree(HERE / "checkpoint-2", tmp_path / "copy")
-    (resumed, played), (whole, _) = play(checkpoint_dir=folder), play()
-    assert played == 9 - 5
-    assert resumed.arrays == whole.arrays
-    assert resumed.rounds.equals(whole.rounds) and resumed.updates.equals(whole.updates)
