@@ -5,7 +5,9 @@ That pays where a step is mostly overhead: for a small model on the CPU, and for
 
 import math
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from torch.func import functional_call, vmap
 from safl.arrays import as_record, values_of
 from safl.learning.descent import Descent
 from safl.learning.network import MISFITS, Network, exactly
+from safl.learning.patches import ConvolutionAsProduct
 from safl.learning.splits import Rows
 from safl.learning.training import Learner, Lesson, Trained, initial_arrays
 
@@ -23,6 +26,7 @@ _MOST_CLIENTS, _FEWEST_CLIENTS = 256, 8
 _MOST_WORK_ON_CPU = 100_000  # weights × rows in a batch
 # On a GPU: values in all clients' weights, and in all their batches.
 _MOST_WEIGHTS, _MOST_INPUTS = 200_000_000, 10_000_000
+_STEPS_PER_COPY = 256
 _ROW_MULTIPLE = 16  # so that each client's rows are aligned alike, and sum to the same bits
 
 
@@ -112,13 +116,11 @@ class Stacker:
         losses_by_row = vmap(self._losses_by_row)
         totals, active = torch.zeros(len(lessons), device=learner.device), 0
         with exactly(learner.device):
-            for step in range(len(plans[0])):
-                if not active or len(plans[active - 1]) <= step:
-                    active = sum(len(plan) > step for plan in plans)
-                    descent.narrow(active)
+            for rows, is_real in self._steps(plans):
+                if len(rows) != active:
+                    descent.narrow(active := len(rows))
                     state = {name: whole[name][:active] for name in distinct if name in whole}
                     state |= dict(zip(learnt, descent.weights, strict=True))
-                rows, is_real = self._padded([plan[step] for plan in plans[:active]])
                 sums = losses_by_row(state, *learner.tensors(rows)).where(is_real, 0).sum(1)
                 descent.step((sums / is_real.sum(1)).sum())
                 totals[:active] += sums.detach()
@@ -133,7 +135,8 @@ class Stacker:
 
     def _losses_by_row(self, state: dict[str, Tensor], inputs: Tensor, labels: Tensor) -> Tensor:
         named = {f"module.{name}": tensor for name, tensor in state.items()}
-        losses = functional_call(self._with_loss, named, (inputs, labels))
+        with nullcontext() if inputs.is_cpu else ConvolutionAsProduct():
+            losses = functional_call(self._with_loss, named, (inputs, labels))
         return losses.reshape(len(labels), -1).mean(1)
 
     def _stacked_state(self, lessons: list[Lesson]) -> dict[str, Tensor]:
@@ -142,15 +145,25 @@ class Stacker:
         for name, own in self._learner.state.items():
             if (memory := (own.data_ptr(), own.shape)) not in by_memory:
                 values = np.stack([values_of(lesson.arrays[name]) for lesson in lessons])
-                by_memory[memory] = torch.tensor(values, device=own.device)
+                by_memory[memory] = torch.from_numpy(values).to(own.device, copy=True)
             state[name] = by_memory[memory]
         return state
 
-    def _padded(self, batches: list[Rows]) -> tuple[Rows, Tensor]:
-        """The batches as one table of rows, filled up with each one's first, and which are real."""
-        sizes = np.fromiter(map(len, batches), np.intp, len(batches))
-        width = sizes[0] if self._learner.network.normalises_batches else self._width
-        is_real = np.arange(width) < sizes[:, None]
-        starts = np.cumsum(sizes) - sizes
-        rows = np.concatenate(batches)[starts[:, None] + np.arange(width) * is_real]
-        return rows, torch.as_tensor(is_real, device=self._learner.device)
+    def _steps(self, plans: list[list[Rows]]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each step's table of rows, filled up with each batch's first, and which are real.
+
+        They go to the device many steps at a time, as a GPU runs dry during each copy.
+        """
+        for first in range(0, len(plans[0]), _STEPS_PER_COPY):
+            parts = (plan[first : first + _STEPS_PER_COPY] for plan in plans)
+            steps = [[each for each in step if each is not None] for step in zip_longest(*parts)]
+            batches = list(chain(*steps))
+            sizes = np.fromiter(map(len, batches), np.intp, len(batches))
+            is_real = np.arange(max(self._width, sizes.max())) < sizes[:, None]
+            starts = np.cumsum(sizes) - sizes
+            rows = np.concatenate(batches)[starts[:, None] + np.arange(is_real.shape[1]) * is_real]
+            tables = (torch.as_tensor(x, device=self._learner.device) for x in (rows, is_real))
+            by_step = (table.split(list(map(len, steps))) for table in tables)
+            for step, step_rows, step_is_real in zip(steps, *by_step, strict=True):
+                width = len(step[0]) if self._learner.network.normalises_batches else self._width
+                yield step_rows[:, :width], step_is_real[:, :width]

@@ -20,6 +20,7 @@ from safl.learning.network import Network, exactly
 from safl.learning.splits import Rows
 
 _EVALUATION_ROWS, _EVALUATION_VALUES = 200, 150_000  # a batch has at least so many of both
+_GPU_BATCH_FACTOR = 5
 
 
 class Lesson(NamedTuple):
@@ -85,14 +86,16 @@ class Learner:
     def evaluate(self, arrays: ArrayRecord, rows: Rows, split: str = "train") -> Scores:
         network = self._network_with(arrays, training=False)
         size = max(_EVALUATION_ROWS, _EVALUATION_VALUES // math.prod(self._spec.row_shape))
+        size *= 1 if self.device.type == "cpu" else _GPU_BATCH_FACTOR
         losses, accuracies = [], []
         with exactly(self.device):
             for batch in _cut(rows, size):
                 inputs, labels = self.tensors(batch, split)
                 outputs = network(inputs)
-                losses.append(network.loss(outputs, labels).float().mean().item() * len(batch))
+                losses.append(network.loss(outputs, labels).float().mean().expand(len(batch)))
                 accuracies.append(_by_row(network.accuracy(outputs, labels), len(batch)))
-        return Scores(sum(losses) / len(rows), torch.cat(accuracies).numpy())
+        both = torch.stack([torch.cat(losses), torch.cat(accuracies)]).cpu().double().numpy()
+        return Scores(float(both[0].mean()), both[1])
 
     def batches(self, lesson: Lesson) -> list[Rows]:
         experiment, rows, rng = self.experiment, lesson.rows, lesson.rng
@@ -103,7 +106,7 @@ class Learner:
             return [batch for order in orders for batch in self._epoch(order)]
         return self._epoch(rows) * experiment.local_epochs
 
-    def tensors(self, rows: Rows, split: str = "train") -> tuple[Tensor, Tensor]:
+    def tensors(self, rows: Rows | Tensor, split: str = "train") -> tuple[Tensor, Tensor]:
         """`rows` may have any shape, which the inputs and labels then begin with."""
         inputs, labels = (_take(values, rows) for values in self._examples[split])
         return self._as_input(inputs), labels
@@ -128,10 +131,8 @@ class Learner:
         inputs, labels = (values[np.arange(6) % len(values)] for values in self._data.train)
         if inputs.ndim == 4:
             inputs = np.random.default_rng(0).integers(256, size=inputs.shape).astype(inputs.dtype)
-        on_device = [torch.as_tensor(values, device=self.device) for values in (inputs, labels)]
-        return self._as_input(on_device[0]).clone(memory_format=torch.contiguous_format), on_device[
-            1
-        ]
+        batch, targets = (torch.as_tensor(each, device=self.device) for each in (inputs, labels))
+        return self._as_input(batch).clone(memory_format=torch.contiguous_format), targets
 
     @cached_property
     def _examples(self) -> dict[str, Any]:
@@ -146,7 +147,7 @@ class Learner:
 
     def _network_with(self, arrays: ArrayRecord, training: bool) -> Network:
         for name, tensor in self.state.items():
-            tensor.copy_(torch.from_numpy(values_of(arrays[name]).copy()))
+            tensor.copy_(torch.from_numpy(values_of(arrays[name]).copy()), non_blocking=True)
         self.network.module.train(training)
         return self.network
 
@@ -159,14 +160,14 @@ def _device(name: str) -> torch.device:
         raise SaflError(f"device={name} cannot be used here: {cause} Use device=cpu.") from None
 
 
-def _take(values: Any, rows: Rows) -> Tensor:
+def _take(values: Any, rows: Rows | Tensor) -> Tensor:
     if isinstance(values, Tensor):
-        return values[torch.as_tensor(rows, device=values.device)]
-    return torch.from_numpy(values.take(rows, axis=0))
+        return values[torch.as_tensor(rows).to(values.device, non_blocking=True)]
+    return torch.from_numpy(values.take(np.asarray(rows), axis=0))
 
 
 def _by_row(values: Tensor, rows: int) -> Tensor:
-    values = values.cpu().double()
+    values = values.float()
     return values.reshape(rows, -1).mean(1) if values.ndim else values.expand(rows)
 
 

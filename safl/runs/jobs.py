@@ -72,9 +72,12 @@ class Job:
         learning = {key: value for key, value in settings.items() if key not in timing}
         return json.dumps(learning), order_digest(self.schedule)
 
-    def finish(self, result: SemiAsyncResult, store: Store | None) -> Run:
-        origin = as_run(self.experiment, self.data, result).provenance
-        return self._keep(result, origin, store)
+    def finish(self, played: Experiment, result: SemiAsyncResult, store: Store | None) -> Run:
+        origin = as_run(played, self.data, result).provenance
+        run = self._keep(result, origin, store)
+        if store:
+            store.end(played)
+        return run
 
     def finish_like(self, twin: Run, store: Store | None) -> Run:
         """This job's own times, with the losses and accuracies of a run of the same order."""

@@ -130,17 +130,19 @@ def provenance(experiment: Experiment, data: Data | None) -> dict[str, Any]:
         "seed": experiment.seed,
         "data": data.about if data else None,
         "finished_at": time.time(),
-        **_environment(),
+        **environment(experiment.device),
     }
 
 
 @cache
-def _environment() -> dict[str, Any]:
+def environment(device: str) -> dict[str, Any]:
     versions = {name: version(name) for name in ("safl", "flwr", "torch", "numpy")}
-    return {
-        "versions": {"python": platform.python_version(), **versions},
-        "hardware": f"{platform.system()} {platform.machine()}, {cpu_count()} cores",
-    }
+    hardware = f"{platform.system()} {platform.machine()}, {cpu_count()} cores"
+    if device != "cpu":
+        from torch import cuda
+
+        hardware += f", {cuda.get_device_name(device) if device.startswith('cuda') else device}"
+    return {"versions": {"python": platform.python_version(), **versions}, "hardware": hardware}
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

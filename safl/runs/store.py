@@ -72,7 +72,7 @@ class Store:
     def save(self, run: Run) -> None:
         with atomic_folder(self.folder(run.experiment), replace=True) as draft:
             run.save(draft)
-        shutil.rmtree(self._unfinished(run.experiment), ignore_errors=True)
+        self.end(run.experiment)
 
     def begin(self, experiment: Experiment, data: Data | None) -> Path:
         """A folder for the run's checkpoint, with that of a stopped attempt if it is current."""
@@ -82,6 +82,9 @@ class Store:
         except SaflError:
             begin_in(folder, experiment, data, overwrite=True)
         return folder
+
+    def end(self, experiment: Experiment) -> None:
+        shutil.rmtree(self._unfinished(experiment), ignore_errors=True)
 
     def _unfinished(self, experiment: Experiment) -> Path:
         return self.root.resolve() / f".{self.folder(experiment).name}"

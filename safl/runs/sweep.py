@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from safl.analysis.metrics import Runs
 from safl.experiment import Experiment
-from safl.learning.data import load_data
+from safl.learning.data import Data, load_data
 from safl.runs.assembly import Work
 from safl.runs.dispatch import is_large, play_all
 from safl.runs.fingerprint import schedule_digest
@@ -16,9 +16,16 @@ from safl.runs.progress import shared_progress
 from safl.runs.store import Store
 
 
-class _Compute(NamedTuple):
-    workers: int | None
-    ray_address: str | None
+class Compute(NamedTuple):
+    """Where missing runs are played. `device` trains them there, whatever their settings say."""
+
+    workers: int | None = None
+    ray_address: str | None = None
+    device: str | None = None
+
+    def placed(self, experiment: Experiment) -> Experiment:
+        moves = self.device and experiment.train
+        return experiment.replace(device=self.device) if moves else experiment
 
 
 def sweep(
@@ -34,24 +41,21 @@ def sweep(
     Runs already in the folder `store` are reused, so a stopped sweep goes on where it was.
     With `ray_address`, runs are spread over that Ray cluster.
     """
-    return run_all(combinations(base, axes), as_store(store), workers, ray_address)
+    return run_all(combinations(base, axes), as_store(store), Compute(workers, ray_address))
 
 
 def run_all(
-    experiments: list[Experiment],
-    store: Store | None,
-    workers: int | None = None,
-    ray_address: str | None = None,
+    experiments: list[Experiment], store: Store | None, compute: Compute | None = None
 ) -> Runs:
     """A run for each experiment, in order. All are checked before any is trained."""
-    jobs = checked_jobs(experiments, store, workers, ray_address)
+    compute = compute or Compute()
+    jobs = checked_jobs(experiments, store, compute.workers, compute.ray_address)
     if store:
         store.root.mkdir(parents=True, exist_ok=True)
     for job in jobs:
         if not (job.run or job.experiment.train) and job.experiment.runtime == "virtual":
-            job.finish(job.schedule, store)
+            job.finish(job.experiment, job.schedule, store)
     _provide_data(jobs, store)
-    compute = _Compute(workers, ray_address)
     virtual = [job for job in jobs if job.experiment.runtime == "virtual"]
     _train_virtually([job for job in virtual if job.experiment.train], store, compute)
     _measure([job for job in jobs if not job.run], store, compute)
@@ -77,7 +81,7 @@ def _provide_data(jobs: list[Job], store: Store | None) -> None:
                     job.run = store.find(job.experiment, job.fingerprint)
 
 
-def _train_virtually(jobs: list[Job], store: Store | None, compute: _Compute) -> None:
+def _train_virtually(jobs: list[Job], store: Store | None, compute: Compute) -> None:
     """Trains one job of each order of updates, and more only where training changed the order."""
     twins = defaultdict[tuple[str, str], list[Job]](list)
     for job in jobs:
@@ -103,28 +107,29 @@ def _share_training(twins: list[Job], store: Store | None) -> None:
             return
 
 
-def _measure(jobs: list[Job], store: Store | None, compute: _Compute) -> None:
+def _measure(jobs: list[Job], store: Store | None, compute: Compute) -> None:
     if jobs:
         seconds = [job.schedule.rounds["time"].max() for job in jobs]
         list(_play(jobs, seconds, f"Timing {len(jobs)} runs on the wall clock", store, compute))
 
 
 def _play(
-    jobs: list[Job], sizes: list[float], title: str, store: Store | None, compute: _Compute
+    jobs: list[Job], sizes: list[float], title: str, store: Store | None, compute: Compute
 ) -> Iterator[Job]:
     rounds = [len(job.schedule.rounds) for job in jobs]
     with shared_progress(title, sizes, rounds) as steps:
         works = [
-            Work(job.experiment, job.data, _checkpoint_folder(job, store), step)
+            Work(played, job.data, _checkpoint_folder(played, job.data, store), step)
             for job, step in zip(jobs, steps, strict=True)
+            for played in [compute.placed(job.experiment)]
         ]
-        for index, result in play_all(works, *compute):
-            jobs[index].finish(result, store)
+        for index, result in play_all(works, compute.workers, compute.ray_address):
+            jobs[index].finish(works[index].experiment, result, store)
             steps[index](rounds[index])  # a resumed or remote run has not told of every round
             yield jobs[index]
 
 
-def _checkpoint_folder(job: Job, store: Store | None) -> Path | None:
+def _checkpoint_folder(played: Experiment, data: Data | None, store: Store | None) -> Path | None:
     """A small run is quicker to redo, and a measurement must be of one uninterrupted run."""
-    worthwhile = is_large(job.experiment) and job.experiment.runtime == "virtual"
-    return store.begin(job.experiment, job.data) if store and worthwhile else None
+    worthwhile = is_large(played) and played.runtime == "virtual"
+    return store.begin(played, data) if store and worthwhile else None

@@ -3,11 +3,24 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from safl.experiment import Experiment
 from safl.learning.catalog import CIFAR10
 from safl.studies.parameters import as_lists, changes_from
+
+
+class Repeated(NamedTuple):
+    """The cells of a design that get more seeds than the others."""
+
+    seeds: int
+    dataset: str
+    degrees: Sequence[int]
+    slow_fractions: Sequence[float]
+
+    def covers(self, experiment: Experiment) -> bool:
+        fits = experiment.degree in self.degrees and experiment.fraction_slow in self.slow_fractions
+        return fits and experiment.dataset_name == self.dataset
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,7 @@ class Design:
     mus: Sequence[float] = (0.0,)
     runtimes: Sequence[str] = ("virtual",)
     seeds: int = 1
+    repeated: Repeated | None = None
     with_fedavg: bool = True
     targets: Sequence[float] = (0.5, 0.58)  # accuracies whose time is reported
 
@@ -38,32 +52,32 @@ class Design:
         # A setting that is also an axis narrows that axis, or the axis would overrule it.
         narrowed = {axis: changes.pop(name) for name, axis in _AXES.items() if name in changes}
         lists = as_lists(**axes | narrowed)
-        return replace(self, base=self.base.replace(**changes), seeds=seeds or self.seeds, **lists)
+        lists |= {"seeds": seeds, "repeated": None} if seeds else {}
+        return replace(self, base=self.base.replace(**changes), **lists)
 
     def experiments(self) -> list[Experiment]:
         strategies: list[dict[str, Any]] = [{"semiasync_deg": degree} for degree in self.degrees]
         strategies += [{"name": "FedAvg"}] if self.with_fedavg else []
-        run_ids = range(self.base.run_id, self.base.run_id + self.seeds)
-        return [
+        axes = (self.runtimes, self.datasets, self.splits, self.slow_fractions, self.mus)
+        cells = [
             self.base.replace(
                 dataset_name=dataset,
                 data_distribution=split,
                 fraction_slow=slow,
                 proximal_mu=mu,
                 runtime=runtime,
-                run_id=run_id,
                 **({"name": "FedProxSaSync"} if mu else {}) | strategy,
             )
-            for runtime, dataset, split, slow, mu, strategy, run_id in itertools.product(
-                self.runtimes,
-                self.datasets,
-                self.splits,
-                self.slow_fractions,
-                self.mus,
-                strategies,
-                run_ids,
-            )
+            for runtime, dataset, split, slow, mu, strategy in itertools.product(*axes, strategies)
         ]
+        return [
+            cell.replace(run_id=cell.run_id + more)
+            for cell in cells
+            for more in range(self._seeds_of(cell))
+        ]
+
+    def _seeds_of(self, cell: Experiment) -> int:
+        return self.repeated.seeds if self.repeated and self.repeated.covers(cell) else self.seeds
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class Options:
     store: str | None = None
     fresh_since: float = 0.0
     stored_only: bool = False
+    device: str | None = None
+    workers: int | None = None
 
     @classmethod
     def from_environment(cls) -> "Options":

@@ -17,12 +17,14 @@ import pandas as pd
 from joblib import cpu_count
 
 from safl.errors import SaflError
+from safl.experiment import Experiment
 from safl.learning.data import data_at_hand, load_data
 from safl.processes import spread
 from safl.runs.fingerprint import are_close
 from safl.runs.progress import progress
-from safl.runs.record import NewerFormatError, provenance
+from safl.runs.record import NewerFormatError, environment, provenance
 from safl.runs.store import Store
+from safl.runs.sweep import Compute
 from safl.studies.evidence import Evidence
 
 FORMAT_VERSION = 1
@@ -43,7 +45,9 @@ class Recipe:
     labels: Callable[[Cell], dict[str, Any]]
     caption: Callable[[pd.DataFrame], str]
 
-    def collect(self, designs: list[Any], store: Store | None, play: bool = True) -> list[Evidence]:
+    def collect(
+        self, designs: list[Any], store: Store | None, play: bool = True, on: Compute | None = None
+    ) -> list[Evidence]:
         """A table for each design, with a row for each cell. Without `play`, of stored ones."""
         wanted = [[(self.key(cell), cell) for cell in design.cells()] for design in designs]
         groups = defaultdict[str, dict[str, Cell]](dict)
@@ -57,23 +61,28 @@ class Recipe:
             known |= file.read() if file else {}
             missing += [(key, cell, file) for key, cell in group.items() if key not in known]
         if play and missing:
-            known |= self._play_all(missing)
+            known |= self._play_all(missing, on or Compute())
         rows = [[self.labels(c) | known[k] for k, c in cells if k in known] for cells in wanted]
         return [Evidence(pd.DataFrame(each), self.caption) for each in rows]
 
-    def _play_all(self, missing: list[tuple[str, Cell, "_File | None"]]) -> dict[str, Outcome]:
+    def _play_all(
+        self, missing: list[tuple[str, Cell, "_File | None"]], compute: Compute
+    ) -> dict[str, Outcome]:
         # Seed by seed, so that a stopped study has whole seeds.
         missing.sort(key=lambda job: (job[1].experiment.run_id, -self.cost(job[1])))
-        cells, found = [cell for _, cell, _ in missing], {}
+        cells = [
+            cell._replace(experiment=compute.placed(cell.experiment)) for _, cell, _ in missing
+        ]
+        found = {}
         for name in {cell.experiment.dataset_name for cell in cells if cell.experiment.train}:
             load_data(name)  # once, and not in every worker
         costs = [math.ceil(self.cost(cell)) for cell in cells]  # whole, so that they sum exactly
         with progress(f"Playing {len(cells)} runs", sum(costs), delay=2) as bar:
-            for index, outcome in spread(self.play, cells, cpu_count()):
+            for index, outcome in spread(self.play, cells, compute.workers or cpu_count()):
                 key, _, file = missing[index]
                 found[key] = outcome
                 if file:
-                    file.append(key, outcome)
+                    file.append(key, outcome, cells[index].experiment)
                 bar.update(costs[index])
         return found
 
@@ -89,7 +98,7 @@ class _File:
     def __init__(self, recipe: Recipe, store: Store, cell: Cell) -> None:
         self._recipe, self._store, self._cell = recipe, store, cell
         self._path = store.root / recipe.path(cell)
-        self._is_current = False
+        self._about: dict[str, Any] = {}  # the first line, once it is known to be current
 
     def read(self) -> dict[str, Outcome]:
         """The stored outcomes, if today's code and data would give them."""
@@ -106,20 +115,24 @@ class _File:
             return self._outdated("it was trained on another copy of the data")
         if not are_close(about["miniature"], self._miniature()):
             return self._outdated("the protocol now gives other numbers")
-        self._is_current = True
+        self._about = about
+        for row in rows:
+            row.pop("origin", None)
         return {row.pop("key"): row for row in rows}
 
-    def append(self, key: str, outcome: Outcome) -> None:
-        if not self._is_current:
-            experiment = self._cell.experiment
-            data = load_data(experiment.dataset_name) if experiment.train else None
-            about = provenance(experiment, data) | {"miniature": self._miniature()}
-            del about["seed"]
+    def append(self, key: str, outcome: Outcome, played: Experiment) -> None:
+        if not self._about:
+            data = load_data(played.dataset_name) if played.train else None
+            self._about = provenance(played, data) | {"miniature": self._miniature()}
+            del self._about["seed"]
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text(json.dumps({"format": FORMAT_VERSION, **about}))
-            self._is_current = True
+            self._path.write_text(json.dumps({"format": FORMAT_VERSION, **self._about}))
+        row: Outcome = {"key": key, **outcome}
+        origin = environment(played.device)
+        if any(self._about[name] != value for name, value in origin.items()):
+            row["origin"] = origin
         with self._path.open("a") as file:  # a line that a kill has cut short spoils no other
-            file.write("\n" + json.dumps({"key": key, **outcome}, separators=(",", ":")))
+            file.write("\n" + json.dumps(row, separators=(",", ":")))
 
     def _miniature(self) -> list[float]:
         return np.nan_to_num(self._recipe.miniature(self._cell)).tolist()

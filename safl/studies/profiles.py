@@ -5,7 +5,7 @@ from typing import Any
 
 from safl.experiment import Experiment
 from safl.learning.catalog import CIFAR10, MNIST, MNIST_5K
-from safl.studies.designs import Design, Variants
+from safl.studies.designs import Design, Repeated, Variants
 from safl.studies.leaderboard.design import HEADLINE, OURS, Contest
 from safl.studies.safa.design import SILENT, SafaDesign
 
@@ -47,6 +47,8 @@ AFL_SIM = Experiment(
 
 def _paper() -> dict[str, Any]:
     article = Design(ARTICLE, (8, 10, 12, 14, 16, 18, 20), (0, 0.1, 0.2, 0.3, 0.4, 0.5))
+    core = Repeated(3, CIFAR10, degrees=(8, 16, 20), slow_fractions=(0, 0.2))
+    trained = replace(article, datasets=(CIFAR10, MNIST), repeated=core)
     scale = Design(SCALE, (65, 75, 80, 85, 95), (0.2,), splits=BOTH_SPLITS, with_fedavg=False)
     schedule = replace(article, base=ARTICLE.replace(train=False), seeds=5)
     arrivals = AFL_SIM.replace(train=False, max_seconds=20)
@@ -62,8 +64,8 @@ def _paper() -> dict[str, Any]:
     memories = {"memory": ("disabled", "gradients", "models")}
     headline_cells: Any = {"crash_probs": (0.1, 0.5, 0.7), "fractions": (0.1, 0.3)}
     return {
-        "preprint": Design(PREPRINT, (7, 8, 9, 10), (0, 0.1, 0.2), datasets=(CIFAR10, MNIST)),
-        "article": replace(article, datasets=(CIFAR10, MNIST)),
+        "preprint": Design(PREPRINT, (7, 8, 9, 10), (0, 0.1, 0.2), (CIFAR10, MNIST), seeds=3),
+        "article": trained,
         "fedprox": Design(
             ARTICLE.replace(num_server_rounds=25),
             degrees=(14, 16, 18, 20),
@@ -85,7 +87,7 @@ def _paper() -> dict[str, Any]:
             seeds=2,
             with_fedavg=False,
         ),
-        "non_iid": replace(article, datasets=(CIFAR10, MNIST), splits=BOTH_SPLITS),
+        "non_iid": replace(trained, splits=BOTH_SPLITS),
         "non_iid_schedule": replace(schedule, splits=BOTH_SPLITS),
         "scale": scale,
         "scale_schedule": replace(
@@ -109,7 +111,9 @@ def _paper() -> dict[str, Any]:
             accountings=[SILENT],
             **headline_cells,
         ),
-        "safa_training": SafaDesign({1: 2}, train=True),
+        "safa_training": SafaDesign(
+            {1: 2, 2: 1, 3: 1}, train=True, only={2: [(0.3, 0.3), (0.7, 0.3)]}
+        ),
         "safa_lag": SafaDesign(
             {1: 1}, (0.3, 0.7), (0.1, 0.5, 1.0), range(1, 11), ["SAFA"], train=True
         ),
@@ -123,7 +127,7 @@ def _quick() -> dict[str, Any]:
         # The paper's rate of 0.05 is unstable on shards this small.
         base = paper[name].base.replace(learning_rate=0.03, **settings)
         small: dict[str, Any] = {"datasets": (MNIST_5K,), "seeds": 2, "targets": (0.5,)}
-        return replace(paper[name], base=base, **small | axes)
+        return replace(paper[name], base=base, repeated=None, **small | axes)
 
     rounds = {"num_server_rounds": 16}
     headline_cells = {

@@ -13,7 +13,7 @@ from safl.analysis.style import Plot, paper_style
 from safl.errors import unknown
 from safl.runs.dispatch import check
 from safl.runs.store import Store
-from safl.runs.sweep import run_all, stored_runs
+from safl.runs.sweep import Compute, run_all, stored_runs
 from safl.studies.claims import CLAIMS
 from safl.studies.designs import Design, Variants
 from safl.studies.evidence import Evidence
@@ -42,6 +42,7 @@ class Study:
             raise unknown("profile", str(profile), PROFILES)
         self.name, self.profile = name, profile
         self._options = Options.from_environment()
+        self._compute = Compute(self._options.workers, device=self._options.device)
         self._out = self._options.out_folder(profile)
         self._out.mkdir(parents=True, exist_ok=True)
         self._store = Store(
@@ -66,14 +67,16 @@ class Study:
         if self._options.stored_only:
             found = stored_runs(costly, self._store)
         else:
-            found = run_all(costly, self._store, ray_address=ray_address)
+            found = run_all(costly, self._store, self._compute._replace(ray_address=ray_address))
         runs = {run.experiment: run for run in [*found, *run_all(cheap, None)]}
         return [Runs(runs[each] for each in experiments if each in runs) for experiments in wanted]
 
     def outcomes(self, *designs: SafaDesign | Contest) -> list[Evidence]:
         """As `run`, for a study that keeps only each run's metrics."""
         recipe = (safa if isinstance(designs[0], SafaDesign) else leaderboard).RECIPE
-        return recipe.collect(list(designs), self._store, play=not self._options.stored_only)
+        return recipe.collect(
+            list(designs), self._store, not self._options.stored_only, self._compute
+        )
 
     def figure(
         self,

@@ -66,6 +66,8 @@ class SafaDesign:
     accountings: Sequence[str] = (AUTHORS, REAL)
     train: bool = False
     speeds: Mapping[int, Sequence[float]] = field(default_factory=lambda: {1: _TASK_1_SPEEDS})
+    # By task, the crash probabilities and fractions that are run, if not all.
+    only: Mapping[int, Sequence[tuple[float, float]]] = field(default_factory=dict)
     changes: Mapping[str, Any] = field(default_factory=dict)
 
     def adjusted(
@@ -84,7 +86,8 @@ class SafaDesign:
         for task in set(chosen) - TASKS.keys():
             raise unknown("task", str(task), map(str, TASKS))
         by_task = {task: seeds or self.seeds_by_task.get(task, 1) for task in chosen}
-        return replace(self, seeds_by_task=by_task, changes=changes, **as_lists(**axes))
+        only = self.only if tasks is None else {}
+        return replace(self, seeds_by_task=by_task, only=only, changes=changes, **as_lists(**axes))
 
     def cells(self) -> list[Cell]:
         return [
@@ -99,6 +102,7 @@ class SafaDesign:
                 self.lag_tolerances,
                 range(base.run_id, base.run_id + seeds),
             )
+            if task not in self.only or point[1:3] in self.only[task]
         ]
 
     def experiments(self) -> list[Experiment]:

@@ -1,0 +1,53 @@
+"""What only a GPU can show. Without one, these are skipped."""
+
+import numpy as np
+import pytest
+import torch
+
+import safl
+from safl.learning.client import Clients
+from safl.learning.data import load_data
+from safl.runs.store import Store
+from safl.runs.sweep import Compute, run_all, stored_runs
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+SMALL = safl.Experiment(
+    dataset_name="mnist-5k",
+    num_clients=8,
+    number_slow=2,
+    data_distribution="dirichlet",
+    learning_rate=0.005,
+    num_server_rounds=3,
+)
+
+
+def flat(run):
+    return np.concatenate([array.ravel() for array in run.arrays.to_numpy_ndarrays()])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"name": "FedBuff", "proximal_mu": 0.1, "fraction_evaluate": 0}, {"model": "logistic"}],
+)
+def test_a_gpu_repeats_itself_and_agrees_with_the_cpu(changes):
+    on_gpu = SMALL.replace(device="cuda", **changes)
+    assert Clients(on_gpu, load_data("mnist-5k")).stack_size > 1
+    first, again, on_cpu = map(safl.run, [on_gpu, on_gpu, SMALL.replace(**changes)])
+    assert first.arrays == again.arrays
+    assert first.updates.equals(on_cpu.updates)
+    np.testing.assert_allclose(flat(first), flat(on_cpu), atol=1e-3)
+    np.testing.assert_allclose(first.rounds["loss"], on_cpu.rounds["loss"], rtol=1e-3)
+
+
+@pytest.mark.parametrize("model", ["resnet18", "safa-cnn"])
+def test_a_larger_model_learns(model):
+    rate = 0.01 if model == "resnet18" else 1e-4
+    run = safl.run(SMALL.replace(model=model, device="cuda", learning_rate=rate, semiasync_deg=8))
+    assert run.rounds["loss"].iloc[-1] < run.rounds["loss"].iloc[0]
+
+
+def test_a_run_placed_on_a_gpu_names_it_and_serves_its_own_settings(tmp_path):
+    run_all([SMALL], Store(tmp_path), Compute(device="cuda"))
+    (stored,) = stored_runs([SMALL], Store(tmp_path))
+    assert torch.cuda.get_device_name() in stored.provenance["hardware"]
