@@ -12,11 +12,15 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 endif
 
-.PHONY: reproduce test bench lab simulate deploy install notebooks constraints
+.PHONY: reproduce verify test bench lab simulate deploy install notebooks constraints
 
 reproduce: $(INSTALLED)
 	@$(BIN)/safl reproduce --profile $(PROFILE) $(if $(filter-out 0,$(FRESH)),--fresh) \
 		$(if $(filter-out 0,$(STORED_ONLY)),--stored-only) $(ARGS)
+
+# Retrains a random stored run. ARGS=leaderboard needs no download.
+verify: $(INSTALLED)
+	@$(BIN)/safl verify $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from benchmarks.contenders import ours, pace, peer
 from safl.errors import unknown
 from safl.learning.catalog import CIFAR10
 from safl.learning.data import load_data
+from safl.runs.limits import model_bytes
 from safl.runs.sweep import run_all
 from safl.runtimes.guarded import guarded
 from safl.studies.profiles import PROFILES
@@ -30,7 +31,6 @@ ONE_BATCH = CIFAR.replace(
     polling_interval=0,
     evaluate_every=10**6,
 )
-CNN_BYTES = 4 * 62_006
 
 
 def row(work, beside, ratio, detail):
@@ -134,7 +134,7 @@ def memory():
     for name, degree, rounds in [("FedAvg", 1, 1), ("FedBuff", 100, 300)]:
         settings = {"name": name, "semiasync_deg": degree, "num_server_rounds": rounds}
         large = base.replace(num_clients=10_000, polling_interval=0.05, **settings)
-        more, models = megabytes(ours(large, workers=1)) - floor, 10_000 * CNN_BYTES / 1e6
+        more, models = megabytes(ours(large, workers=1)) - floor, 10_000 * model_bytes(large) / 1e6
         detail = (
             f"{more:.0f} MB more than the {floor:.0f} MB of 10 clients; against {models:.0f} MB"
         )

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import random
 import signal
 import sys
 import time
@@ -32,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="safl", description="Semi-asynchronous federated learning."
     )
-    commands = parser.add_subparsers(required=True, metavar="{run,reproduce}")
+    commands = parser.add_subparsers(required=True, metavar="{run,reproduce,verify}")
 
     run = commands.add_parser("run", help="run one experiment")
     run.set_defaults(command=_run, after_interrupt="The same command goes on from the last round.")
@@ -53,12 +54,26 @@ def _parser() -> argparse.ArgumentParser:
     redo.add_argument("--profile", choices=["quick", "paper"], default="quick")
     redo.add_argument("--out", help="folder for the results (figures/PROFILE)")
     redo.add_argument("--store", help="folder of finished runs (data/runs/PROFILE)")
+    redo.add_argument("--device", help="train missing runs there, such as cuda")
+    redo.add_argument("--workers", type=_count, help="processes that train; on a GPU, try 8")
     runs = redo.add_mutually_exclusive_group()
     runs.add_argument("--fresh", action="store_true", help="retrain stored runs")
     runs.add_argument(
         "--stored-only", action="store_true", help="draw what is stored; train nothing"
     )
+
+    verify = commands.add_parser("verify", help="retrain a random stored run, and compare it")
+    verify.set_defaults(command=_verify, after_interrupt="The store is unchanged.")
+    verify.add_argument("words", nargs="*", metavar="STUDY", help="by default, any study")
+    verify.add_argument("--store", help="folder of finished runs (data/runs/paper)")
+    verify.add_argument("--draw", type=_count, help="repeats the choice of an earlier call")
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number from 1, not {text!r}")
+    return int(text)
 
 
 def _run(parsed: argparse.Namespace) -> None:
@@ -90,13 +105,33 @@ def _reproduce(parsed: argparse.Namespace) -> None:
     from safl.studies.options import Options
     from safl.studies.reproduce import reproduce
 
-    names = [word.lower().replace("-", "_") for word in parsed.words if "=" not in word]
+    names = [_as_name(word) for word in parsed.words if "=" not in word]
     pairs = key_values([word for word in parsed.words if "=" in word])
     parameters = {key.replace("-", "_"): value for key, value in pairs}
+    since = time.time() if parsed.fresh else 0
     options = Options(
-        parsed.out, parsed.store, time.time() if parsed.fresh else 0, parsed.stored_only
+        parsed.out, parsed.store, since, parsed.stored_only, parsed.device, parsed.workers
     )
     out = reproduce(parsed.profile, options, names, parameters)
     print(f"\nFigures, tables and executed notebooks are in {out}; start with claims.md.")
     if parsed.profile == "quick":
-        print("For paper scale (CIFAR-10 and MNIST; many hours): make reproduce PROFILE=paper")
+        print("For paper scale, from the stored runs: make reproduce PROFILE=paper")
+
+
+def _verify(parsed: argparse.Namespace) -> None:
+    from safl.runs.store import Store
+    from safl.studies.options import Options
+    from safl.studies.verify import choose
+
+    draw = parsed.draw or random.randint(1, 999_999)
+    store = Store(Options(store=parsed.store).store_folder("paper"))
+    study, experiment, compare = choose(store, list(map(_as_name, parsed.words)), draw)
+    print(f"Draw {draw}: retraining {store.folder(experiment).name}, of {study}.", flush=True)
+    print(comparison := compare())
+    if not comparison.agrees:
+        raise SaflError("The retrained run does not agree with the stored one.")
+    print("They agree.")
+
+
+def _as_name(word: str) -> str:
+    return word.lower().replace("-", "_")

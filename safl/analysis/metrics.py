@@ -1,6 +1,7 @@
 """Every metric, defined once. docs/results.md lists them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -49,10 +50,11 @@ class Runs(list[Run]):
         data = " and ".join(dict.fromkeys(run.data_title for run in self))
         clocks = " and ".join(dict.fromkeys(run.provenance["clock"] for run in self))
         sizes = ", ".join(dict.fromkeys(str(run.experiment.num_clients) for run in self))
-        seeds = len({run.experiment.run_id for run in self})
+        counts = Counter(run.experiment.run_id for run in self)
+        seeds, is_partial = len(counts), len(set(counts.values())) > 1
         lengths = sorted({len(run.rounds) for run in self})
         rounds = " to ".join(map(str, dict.fromkeys([lengths[0], lengths[-1]])))
-        plural = "s" * (seeds > 1)
+        plural = "s" * (seeds > 1) + " in some settings, and fewer in others" * is_partial
         return f"{data}; {sizes} clients; {rounds} rounds; {clocks} clock; {seeds} seed{plural}"
 
     def where(self, **settings: Any) -> "Runs":
@@ -81,11 +83,15 @@ def over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
 
     A time to target is the mean of the runs that reached it, so show its `_n` beside it.
     """
-    first_metric = list(summary).index("total_seconds")
-    settings = [name for name in summary.columns[:first_metric] if name != "run_id"]
-    groups = summary.drop(columns="run_id").groupby(settings, sort=False, dropna=False)
+    groups = by_setting(summary.drop(columns="run_id"))
     parts = [groups.mean(), groups.std().add_suffix("_sd"), groups.count().add_suffix("_n")]
     return pd.concat([groups.size().rename("seeds"), *parts], axis=1).copy().reset_index()
+
+
+def by_setting(summary: pd.DataFrame) -> Any:
+    """Its rows, grouped so that a group's runs differ only in their seed."""
+    labels = summary.columns[: list(summary).index("total_seconds")]
+    return summary.groupby([name for name in labels if name != "run_id"], sort=False, dropna=False)
 
 
 def _settings(run: Run) -> dict[str, Any]:

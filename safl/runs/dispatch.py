@@ -48,7 +48,11 @@ def check(experiment: Experiment, cluster: str | None = None) -> None:
 
 
 def is_large(experiment: Experiment) -> bool:
-    return expected_tasks(experiment) * _task_size(experiment) > _LARGE_RUN_EXAMPLES
+    return examples_of_work(experiment) > _LARGE_RUN_EXAMPLES
+
+
+def examples_of_work(experiment: Experiment) -> float:
+    return expected_tasks(experiment) * _task_size(experiment)
 
 
 def _task_size(experiment: Experiment) -> float:

@@ -71,9 +71,9 @@ class BackupWorkers(Forecasting):
 
 
 def _training_loss(updates: list[Update]) -> float:
-    if not updates[0].model.size:  # a run without training
-        return 1.0
     if "train_loss" not in updates[0].metrics:
+        if not updates[0].model.size:  # a run without training
+            return 1.0
         raise SaflError("This strategy needs a metric named train_loss in each training reply.")
     losses: Any = [each.metrics["train_loss"] for each in updates]
     mean = float(np.average(losses, weights=[each.examples for each in updates]))

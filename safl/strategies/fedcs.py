@@ -13,12 +13,11 @@ from flwr.serverapp import Grid
 
 from safl.emulation import RESOURCES
 from safl.server.replies import metric_in
-from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.fedsasync import Synchronous
 
 
-class FedCS(FedSaSync):
+class FedCS(Synchronous):
     def __init__(self, **keywords: Any) -> None:
-        keywords["semiasync_deg"] = 1  # it waits for all
         super().__init__(**keywords)
         self.expected_seconds: dict[int, float] = {}
 
@@ -33,9 +32,6 @@ class FedCS(FedSaSync):
         )
         kept = [node for node in sampled if not self.expected_seconds[node] > self.timeout]
         return self._messages(MessageType.TRAIN, server_round, arrays, config, kept)
-
-    def has_enough(self, nodes: list[int], is_last: bool) -> bool:
-        return False
 
     def _ask(self, nodes: list[int], config: ConfigRecord, grid: Grid) -> None:
         if not nodes:

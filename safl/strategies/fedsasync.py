@@ -225,3 +225,14 @@ class FedSaSync(FedAvg):
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
         group = str(model_round or server_round)
         return [Message(content, node, kind, group_id=group) for node in nodes]
+
+
+class Synchronous(FedSaSync):
+    """A round waits for every task that it sent, however many those are."""
+
+    def __init__(self, **keywords: Any) -> None:
+        keywords["semiasync_deg"] = 1
+        super().__init__(**keywords)
+
+    def has_enough(self, nodes: list[int], is_last: bool) -> bool:
+        return False

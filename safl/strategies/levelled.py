@@ -30,6 +30,7 @@ class Levelled(UpdateRule):
     - `server_momentum`: the share of its velocity that the server keeps over one task's time.
     - `boldness`: the step grows by this times the cosine between the mean delta and the velocity.
     - `most_boost`: the largest factor on a weak direction; 1 levels nothing.
+    - `fading`: the share of that factor which is left after each task's time.
     - `settling`: after so many tasks' times of small rounds, their steps are shorter by √2.
     """
 
@@ -42,16 +43,18 @@ class Levelled(UpdateRule):
         server_momentum: float = 0.5,
         boldness: float = 2.0,
         most_boost: float = 60.0,
+        fading: float = 0.75,
         settling: float = 3.0,
         **keywords: Any,
     ) -> None:
         super().__init__(**keywords)
         self.server_momentum, self.boldness = server_momentum, boldness
-        self.most_boost, self.settling = most_boost, settling
+        self.most_boost, self.fading, self.settling = most_boost, fading, settling
         for name, is_fine, wanted in [
             ("server_momentum", 0 <= server_momentum < 1, "from 0 to below 1"),
             ("boldness", 0 <= boldness < np.inf, "0 or more"),
             ("most_boost", 1 <= most_boost < np.inf, "1 or more"),
+            ("fading", 0 < fading <= 1, "more than 0 and at most 1"),
             ("settling", settling > 0, "more than 0"),
         ]:
             if not is_fine:
@@ -60,7 +63,7 @@ class Levelled(UpdateRule):
     def reset(self) -> None:
         self.velocity: Vector | None = None
         self.merged = 0.0  # examples, in all rounds
-        self.time_in_small_rounds = 0.0  # in usual tasks
+        self.time = self.time_in_small_rounds = 0.0  # in usual tasks
         self.spans: list[float] = []  # for recent replies, those merged while the task was out
         self.forget_nodes()
 
@@ -86,11 +89,18 @@ class Levelled(UpdateRule):
             self.velocity = mean if self.velocity is None else beta**share * self.velocity + mean
             step = (1 - beta) * (mean + beta * share * self.velocity)
             step *= self._settle(share)
+            boost = self._fade(share)
             for layer, now in zip(self.arrays_in(step), self.arrays_in(model), strict=True):
                 for block, own in zip(_blocks(layer), _blocks(now), strict=True):
                     limit = share * _TRUST * np.linalg.norm(own.astype(np.float64))
-                    block[:] = level(block, 1 + self.boldness * agreement, self.most_boost, limit)
+                    block[:] = level(block, 1 + self.boldness * agreement, boost, limit)
         return step
+
+    def _fade(self, share: float) -> float:
+        """Levelling speeds up the start, but costs accuracy if it goes on."""
+        boost = max(1, self.most_boost * self.fading**self.time)
+        self.time += share
+        return boost
 
     def _settle(self, share: float) -> float:
         """Small rounds have stale and noisy deltas, and at full length the model would swing."""

@@ -13,13 +13,12 @@ from flwr.serverapp import Grid
 
 from safl.server.replies import metric_in, only
 from safl.strategies.averaging import weighted_mean
-from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.fedsasync import Synchronous
 from safl.strategies.vectors import data_shares
 
 
-class Local(FedSaSync):
+class Local(Synchronous):
     def __init__(self, **keywords: Any) -> None:
-        keywords["semiasync_deg"] = 1  # it waits for all
         super().__init__(**keywords)
         self.forget_nodes()
 
@@ -42,9 +41,6 @@ class Local(FedSaSync):
                 MessageType.TRAIN, server_round, self._model_of(node), config, [node], model_round=1
             )
         ]
-
-    def has_enough(self, nodes: list[int], is_last: bool) -> bool:
-        return False
 
     def staleness_weight(self, staleness: int) -> float:
         return 1.0

@@ -65,6 +65,12 @@ class Recipe:
         rows = [[self.labels(c) | known[k] for k, c in cells if k in known] for cells in wanted]
         return [Evidence(pd.DataFrame(each), self.caption) for each in rows]
 
+    def stored(self, cell: Cell, store: Store) -> tuple[Outcome, dict[str, Any]] | None:
+        """The cell's outcome and its provenance, whether or not it is current."""
+        about, *rows = _json_lines(store.root / self.path(cell)) or [{}]
+        row = {row["key"]: row for row in rows}.get(self.key(cell))
+        return (row, about | row.get("origin", {})) if row else None
+
     def _play_all(
         self, missing: list[tuple[str, Cell, "_File | None"]], compute: Compute
     ) -> dict[str, Outcome]:
@@ -102,11 +108,9 @@ class _File:
 
     def read(self) -> dict[str, Outcome]:
         """The stored outcomes, if today's code and data would give them."""
-        if not self._path.exists() or not (lines := _json_lines(self._path)):
+        if not (lines := _json_lines(self._path)):
             return {}
         about, *rows = lines
-        if about["format"] > FORMAT_VERSION:
-            raise NewerFormatError(f"{self._path} has format {about['format']}. Upgrade safl.")
         if about["finished_at"] < self._store.fresh_since:
             return {}
         experiment = self._cell.experiment
@@ -144,9 +148,11 @@ class _File:
 
 def _json_lines(path: Path) -> list[dict[str, Any]]:
     lines = []
-    for line in path.read_text().splitlines():
+    for line in path.read_text().splitlines() if path.exists() else ():
         with suppress(json.JSONDecodeError):
             lines.append(json.loads(line))
     if lines and "format" not in lines[0]:
         raise SaflError(f"{path} is not a file of outcomes. Delete it.")
+    if lines and (found := lines[0]["format"]) > FORMAT_VERSION:
+        raise NewerFormatError(f"{path} has format {found}. Upgrade safl.")
     return lines

@@ -6,7 +6,10 @@ from typing import Any
 from safl.experiment import Experiment
 from safl.learning.catalog import CIFAR10, MNIST, MNIST_5K
 from safl.studies.designs import Design, Repeated, Variants
+from safl.studies.leaderboard import outcomes as leaderboard_outcomes
 from safl.studies.leaderboard.design import HEADLINE, OURS, Contest
+from safl.studies.outcomes import Recipe
+from safl.studies.safa import outcomes as safa_outcomes
 from safl.studies.safa.design import SILENT, SafaDesign
 
 BOTH_SPLITS = ("iid", "dirichlet")
@@ -65,6 +68,11 @@ def _paper() -> dict[str, Any]:
     headline_cells: Any = {"crash_probs": (0.1, 0.5, 0.7), "fractions": (0.1, 0.3)}
     return {
         "preprint": Design(PREPRINT, (7, 8, 9, 10), (0, 0.1, 0.2), (CIFAR10, MNIST), seeds=3),
+        "polling": Variants(
+            PREPRINT.replace(train=False, number_slow=2),
+            {"polling_interval": (0.05, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6), "semiasync_deg": (8, 10)},
+            seeds=5,
+        ),
         "article": trained,
         "fedprox": Design(
             ARTICLE.replace(num_server_rounds=25),
@@ -75,8 +83,11 @@ def _paper() -> dict[str, Any]:
         ),
         "schedule": schedule,
         # Ray's start-up is over before the clock starts.
-        "overhead": replace(
-            article, base=ARTICLE.replace(train=False, startup_seconds=0), runtimes=("ray",)
+        "overhead": Design(
+            ARTICLE.replace(train=False, startup_seconds=0),
+            degrees=(8, 12, 16, 18),
+            slow_fractions=(0, 0.2),
+            runtimes=("ray",),
         ),
         # A task must outlast the start of its process, which on shared cores can take 2 s.
         "fidelity": Design(
@@ -143,6 +154,7 @@ def _quick() -> dict[str, Any]:
     )
     return {
         "preprint": thinned("preprint", {"num_server_rounds": 12}),
+        "polling": paper["polling"].adjusted(seeds=2, polling_interval=(0.05, 3, 6)),
         "article": thinned("article", rounds, degrees=(8, 16, 18, 20), slow_fractions=(0, 0.2)),
         "fedprox": thinned("fedprox", rounds, degrees=(16,), mus=(0, 0.2)),
         "schedule": replace(
@@ -187,6 +199,13 @@ def _quick() -> dict[str, Any]:
         "safa_training": SafaDesign({1: 1}, (0.3, 0.7), [0.3], train=True),
         "safa_lag": replace(paper["safa_lag"], fractions=[0.5], lag_tolerances=(1, 5, 10)),
     }
+
+
+def recipe_for(design: Any) -> Recipe | None:
+    """For a design that keeps only each run's metrics."""
+    return {SafaDesign: safa_outcomes.RECIPE, Contest: leaderboard_outcomes.RECIPE}.get(
+        type(design)
+    )
 
 
 PROFILES = {"quick": _quick, "paper": _paper}

@@ -7,52 +7,73 @@ import pandas as pd
 from filelock import FileLock
 
 from safl.studies.claims import CLAIMS
+from safl.studies.claims.claim import Claim
 from safl.studies.text import as_markdown
+
+Entries = dict[str, dict[str, str]]
 
 _INTRODUCTION = """\
 # Claims: {profile} profile
 
-P1 to P3 are from the FedSaSync preprint (arXiv:2606.24230), 1 to 12 from the SoftwareX article,
-and S1 to S10 from SAFA (arXiv:1910.01355), whose figures we quote from its authors' workbook. N is
-the number of clients, F the number of fast ones, and M the replies that end a round. SAFA's
-claims are judged under its authors' accounting, unless the rule says otherwise. Each verdict
-is computed from means over seeds, by the rule in its row. The rules'
-tolerances are ours. {tally}.
+{tally}. [docs/reproduction.md](../../docs/reproduction.md#where-we-differ) explains the paper
+profile's failures.
 
+N is the number of clients, F the number of fast ones, and M the replies that end a round. Each
+verdict is computed from means over seeds, by [a rule](#rules) whose tolerances are ours.
+"Ours" spans the settings that the claim covers. "Over seeds" averages those of them that have
+every seed, and gives a 95% t interval.
 """
+_PAPERS = (
+    "The FedSaSync preprint (arXiv:2606.24230)",
+    "The FedSaSync article (SoftwareX, 2026)",
+    "SAFA (arXiv:1910.01355), as in its authors' workbook and under their accounting",
+)
+_UNJUDGED = {"verdict": "not tested", "ours": "Its notebook has not run.", "seeds": "", "runs": ""}
 
 
-def record_verdicts(out: Path, profile: str, verdicts: dict[str, dict[str, str]]) -> None:
-    """Add these verdicts, by claim id, to those of the other notebooks, and rewrite claims.md."""
+def record(out: Path, profile: str, entries: Entries) -> None:
+    """Add verdicts by claim id, or findings by title, to the others', and rewrite claims.md."""
     with FileLock(out / ".claims.lock"):  # two notebooks may run at once
         file = out / "claims.json"
-        known = (json.loads(file.read_bytes()) if file.exists() else {}) | verdicts
+        known = (json.loads(file.read_bytes()) if file.exists() else {}) | entries
         file.write_text(json.dumps(known, indent=1, sort_keys=True) + "\n")
-        (out / "claims.md").write_text(_page(profile, known), encoding="utf-8")
+        (out / "claims.md").write_text(_page(out, profile, known), encoding="utf-8")
 
 
-def _page(profile: str, known: dict[str, dict[str, str]]) -> str:
-    unjudged = {
-        "verdict": "not tested",
-        "ours": "Its notebook has not run.",
-        "runs": "",
-        "study": "",
-    }
-    table = pd.DataFrame(
-        {
-            "Id": claim.id,
-            "Claim": claim.statement,
-            "Published": claim.published,
-            "Ours": found["ours"],
-            "Verdict": f"**{found['verdict']}**",
-            "Rule": claim.rule,
-            "Runs": found["runs"],
-            "Notebook": found["study"],
-        }
-        for claim in CLAIMS
-        for found in [known.get(claim.id, unjudged)]
-    )
+def _page(out: Path, profile: str, known: Entries) -> str:
+    table = pd.DataFrame(_row(out, claim, _UNJUDGED | known.get(claim.id, {})) for claim in CLAIMS)
     counts = table["Verdict"].str.strip("*").value_counts()
     tally = ", ".join(f"{name}: {counts.get(name, 0)}" for name in ("holds", "fails", "not tested"))
-    introduction = _INTRODUCTION.format(profile=profile, tally=tally.capitalize())
-    return introduction + as_markdown(table, escape=False)
+    parts = [_INTRODUCTION.format(profile=profile, tally=tally.capitalize())]
+    if findings := sorted((title, each) for title, each in known.items() if "finding" in each):
+        parts.append("## What the papers do not show\n")
+    for title, each in findings:
+        link = _link(out, each["figure"])
+        parts.append(f"**{title}.** {each['finding']} ({link}; {each['runs']})\n")
+    for paper, rows in table.groupby([claim.position[0] for claim in CLAIMS]):
+        shown = as_markdown(rows.drop(columns="Rule"), escape=False)
+        parts.append(f"## {_PAPERS[paper]}\n\n{shown}")
+    parts.append(f"## Rules\n\n{as_markdown(table[['Id', 'Rule']], escape=False)}")
+    return "\n".join(parts)
+
+
+def _row(out: Path, claim: Claim, found: dict[str, str]) -> dict[str, str]:
+    return {
+        "Id": claim.id,
+        "Claim": claim.statement,
+        "Verdict": f"**{found['verdict']}**",
+        "Published": claim.published,
+        "Ours": found["ours"],
+        "Over seeds": found["seeds"],
+        "Runs": found["runs"] and f"{_link(out, claim.figure)}; {found['runs']}",
+        "Rule": claim.rule,
+    }
+
+
+def _link(out: Path, stem: str) -> str:
+    """A study of two data sets has a figure for each."""
+    figures = sorted(path for path in out.glob(f"{stem}*.png") if path.stem != stem)
+    links = [f"[{path.stem.removeprefix(f'{stem}_')}]({path.name})" for path in figures]
+    for kind, suffix in {"figure": "png", "table": "md"}.items():
+        links += [f"[{kind}]({stem}.{suffix})"] * (out / f"{stem}.{suffix}").exists()
+    return ", ".join(links)

@@ -8,7 +8,7 @@ import pandas as pd
 from IPython.display import display
 from matplotlib.collections import FillBetweenPolyCollection
 
-from safl.analysis.metrics import Runs
+from safl.analysis.metrics import Runs, by_setting
 from safl.analysis.style import Plot, paper_style
 from safl.errors import unknown
 from safl.runs.dispatch import check
@@ -17,12 +17,10 @@ from safl.runs.sweep import Compute, run_all, stored_runs
 from safl.studies.claims import CLAIMS
 from safl.studies.designs import Design, Variants
 from safl.studies.evidence import Evidence
-from safl.studies.leaderboard import outcomes as leaderboard
 from safl.studies.leaderboard.design import Contest
 from safl.studies.options import Options
-from safl.studies.profiles import PROFILES
-from safl.studies.report import record_verdicts
-from safl.studies.safa import outcomes as safa
+from safl.studies.profiles import PROFILES, recipe_for
+from safl.studies.report import record
 from safl.studies.safa.design import SafaDesign
 from safl.studies.tables import with_published
 from safl.studies.text import as_csv, as_markdown
@@ -73,7 +71,7 @@ class Study:
 
     def outcomes(self, *designs: SafaDesign | Contest) -> list[Evidence]:
         """As `run`, for a study that keeps only each run's metrics."""
-        recipe = (safa if isinstance(designs[0], SafaDesign) else leaderboard).RECIPE
+        recipe: Any = recipe_for(designs[0])
         return recipe.collect(
             list(designs), self._store, not self._options.stored_only, self._compute
         )
@@ -125,34 +123,41 @@ class Study:
 
     def judge(self, evidence: str, runs: Runs | Evidence) -> None:
         """The verdicts on the claims that name this `evidence`. They also go into claims.md."""
-        claims = [claim for claim in CLAIMS if claim.evidence == evidence]
-        means = _to_judge(evidence, runs) if runs else None
+        means, by_seed = _to_judge(evidence, runs) if runs else (None, [])
         verdicts, lines = {}, []
-        for claim in claims:
+        for claim in (claim for claim in CLAIMS if claim.evidence == evidence):
             verdict, ours = ("not tested", _NO_RUNS) if means is None else claim.verdict(means)
-            caption = runs.caption if runs else ""
-            verdicts[claim.id] = {
-                "verdict": verdict,
-                "ours": ours,
-                "runs": caption,
-                "study": self.name,
-            }
-            lines.append(
-                f"- **Claim {claim.id}: {verdict}.** {claim.statement}\n"
-                f"  - Ours: {ours}\n  - Published: {claim.published}\n  - Rule: {claim.rule}"
-            )
-        record_verdicts(self._out, self.profile, verdicts)
-        table = pd.DataFrame(
-            {"claim": key, "verdict": found["verdict"]} for key, found in verdicts.items()
-        )
+            found = {"verdict": verdict, "ours": ours, "seeds": "", "runs": ""}
+            if verdict != "not tested":
+                found |= {"seeds": claim.over_seeds(by_seed), "runs": runs.caption}
+            verdicts[claim.id] = found
+            lines += [f"- **Claim {claim.id}: {verdict}.** {claim.statement}", f"  - Ours: {ours}"]
+            lines += [f"  - Over seeds: {found['seeds']}"] * bool(found["seeds"])
+            lines += [f"  - Published: {claim.published}", f"  - Rule: {claim.rule}"]
+        record(self._out, self.profile, verdicts)
+        table = pd.DataFrame({"claim": key, **found} for key, found in verdicts.items())
         display({"text/markdown": "\n".join(lines), "text/plain": as_csv(table)}, raw=True)
+
+    def conclude(
+        self, title: str, write: Callable[[Any], str], runs: Runs | Evidence, figure: str
+    ) -> None:
+        """A finding of our own, which also goes into claims.md beside a link to `figure`."""
+        self.say(text := write(runs) if runs else _NO_RUNS)
+        if runs:
+            found = {"finding": text, "runs": runs.caption, "figure": f"{self.name}_{figure}"}
+            record(self._out, self.profile, {title: found})
 
     @staticmethod
     def say(text: str) -> None:
         display({"text/markdown": text, "text/plain": text}, raw=True)
 
 
-def _to_judge(evidence: str, runs: Runs | Evidence) -> pd.DataFrame:
+def _to_judge(evidence: str, runs: Runs | Evidence) -> tuple[pd.DataFrame, list[pd.DataFrame]]:
+    """All seeds together, and each alone on the settings that have every seed."""
     if isinstance(runs, Evidence):
-        return runs.table
-    return with_published(runs, "preprint" if evidence == "preprint" else "article")
+        seeds = runs.table.groupby("run_id") if "run_id" in runs.table else []
+        return runs.table, [table for _, table in seeds]
+    summary, paper = runs.summary(), "preprint" if evidence == "preprint" else "article"
+    counts = by_setting(summary)["run_id"].transform("size")
+    seeds = summary[counts == counts.max()].groupby("run_id")
+    return with_published(summary, paper), [with_published(table, paper) for _, table in seeds]

@@ -9,14 +9,12 @@ from safl.learning.catalog import CIFAR10, DATASETS, MNIST, MNIST_5K
 _KEYS = ["dataset_name", "data_distribution", "num_clients", "number_slow", "strategy"]
 
 
-def with_published(
-    runs: Runs, paper: str, targets: tuple[float, ...] = (0.5, 0.58)
-) -> pd.DataFrame:
+def with_published(summary: pd.DataFrame, paper: str) -> pd.DataFrame:
     """Our means with `published_` columns, and in `published_on` the data that those are from.
 
     Runs on mnist-5k stand beside the preprint's MNIST and the article's CIFAR-10.
     """
-    ours = over_seeds(runs.summary(targets))
+    ours = over_seeds(summary)
     stand_in = {MNIST_5K: MNIST if paper == "preprint" else CIFAR10}
     return _beside(ours, ours.assign(dataset_name=ours["dataset_name"].replace(stand_in)), paper)
 
@@ -42,12 +40,14 @@ def _show(table: pd.DataFrame, labels: list[str], metrics: list[str]) -> pd.Data
 def preprint_rounds(runs: Runs) -> pd.DataFrame:
     """Round lengths and updates per round, beside the authors' logs."""
     metrics = ["round_seconds", "fewest_updates", "most_updates"]
-    return _show(with_published(runs, "preprint"), ["data", "published_on", "number_slow"], metrics)
+    return _show(
+        with_published(runs.summary(), "preprint"), ["data", "published_on", "number_slow"], metrics
+    )
 
 
 def preprint_efficiency(runs: Runs) -> pd.DataFrame:
     """Tables 3 and 4. Our ratio to each cell is `loss_drop_ratio` divided by `time_ratio`."""
-    table = with_published(runs, "preprint")
+    table = with_published(runs.summary(), "preprint")
     theirs = table["published_first_loss"] - table["published_final_loss"]
     table = table.assign(
         ratio=table["loss_drop_per_second"] / table["published_loss_drop_per_second"],
@@ -66,7 +66,7 @@ def efficiency(runs: Runs, targets: tuple[float, ...]) -> pd.DataFrame:
         metrics += [time_column(target), f"{time_column(target)}_n"]
     metrics += ["accuracy_at_15s", "accuracy_at_25s"]
     labels = ["data", "published_on", "data_distribution", "number_slow"]
-    table = _show(with_published(runs, "article", targets), labels, metrics)
+    table = _show(with_published(runs.summary(targets), "article"), labels, metrics)
     return table.drop(columns=[name for name in table if _is_empty_quote(table[name])])
 
 

@@ -77,6 +77,21 @@ def test_levelling_raises_weak_directions_up_to_a_limit():
     assert level(1e200 * step, 1, 1, limit=math.inf) == pytest.approx(1e200 * step, rel=1e-5)
 
 
+def test_levelling_fades_with_each_tasks_time():
+    """Each delta has a strong direction and one that is a thousand times weaker."""
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        (weights,) = message.content["arrays"].to_numpy_ndarrays()
+        return reply_with(message, ArrayRecord([weights + np.diag([1, 1e-3])]))
+
+    strategy = safl.Levelled(semiasync_deg=2, most_boost=8, fading=0.5, **PLAIN)
+    result = strategy.start(grid_of([1, 1], app), ArrayRecord([np.full((2, 2), 9.0)]), 5)
+    moved = np.diag(result.arrays.to_numpy_ndarrays()[0]) - 9
+    assert moved == pytest.approx([5, (8 + 4 + 2 + 1 + 1) * 1e-3], rel=1e-4)
+
+
 def test_momentum_by_hand():
     """Each delta is 1, so the velocity is 1, 1.5, 1.75, and a step is (1 + velocity / 2) / 2."""
     strategy = safl.Levelled(semiasync_deg=2, boldness=0, **AT_ONCE)
@@ -168,7 +183,14 @@ def test_fedavgm_by_name_is_the_wrapped_stock_strategy():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"semiasync_deg": 8}, {"server_momentum": 1}, {"most_boost": 0}, {"least_rate": 0}]
+    "bad",
+    [
+        {"semiasync_deg": 8},
+        {"server_momentum": 1},
+        {"most_boost": 0},
+        {"fading": 2},
+        {"least_rate": 0},
+    ],
 )
 def test_a_bad_keyword_is_named(bad):
     with pytest.raises(safl.SaflError, match=next(iter(bad))):

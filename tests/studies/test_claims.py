@@ -3,7 +3,7 @@ import pytest
 
 from safl.files import resource
 from safl.studies.claims import CLAIMS
-from safl.studies.report import record_verdicts
+from safl.studies.report import record
 
 BY_ID = {claim.id: claim for claim in CLAIMS}
 
@@ -63,7 +63,7 @@ def test_a_missed_target_fails_a_claim():
 def test_the_report_lists_every_claim_of_both_papers(tmp_path):
     for id, verdict in [("P1", "holds"), ("12", "fails")]:
         found = {"verdict": verdict, "ours": "7 s", "runs": "", "study": "tour"}
-        record_verdicts(tmp_path, "quick", {id: found})
+        record(tmp_path, "quick", {id: found})
     report = (tmp_path / "claims.md").read_text()
     assert f"Holds: 1, fails: 1, not tested: {len(CLAIMS) - 2}" in report
     assert {id.rstrip("abrt") for id in BY_ID} == {

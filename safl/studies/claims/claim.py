@@ -3,12 +3,17 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-Finding = tuple[bool, str]
-"""Whether the claim holds, and our figures."""
+from safl.analysis.intervals import margin
+
+Finding = tuple[bool, str, dict[str, Any]]
+"""Whether the claim holds, our figures, and by name the values whose mean gets an interval."""
 
 Judge = Callable[[pd.DataFrame], Finding]
 """Takes a row of means for each setting. Its docstring is the rule that claims.md prints."""
@@ -22,6 +27,7 @@ class NotTested(Exception):
 class Claim:
     id: str
     evidence: str  # names the runs that test it; see Study.judge
+    figure: str  # the stem of the file that shows it
     statement: str
     published: str
     judge: Judge
@@ -37,21 +43,49 @@ class Claim:
 
     def verdict(self, means: pd.DataFrame) -> tuple[str, str]:
         """The verdict and our figures, or why there are none."""
-        if "semiasync_deg" in means:  # the FedSaSync papers' symbols
-            fast = means["num_clients"] - means["number_slow"]
-            means = means.assign(fedavg=means["name"] == "FedAvg", F=fast, M=means["semiasync_deg"])
         try:
-            holds, ours = self.judge(means)
+            holds, ours, _ = self._find(means)
         except NotTested as reason:
             return "not tested", str(reason)
         return "holds" if holds else "fails", ours
 
+    def over_seeds(self, by_seed: Iterable[pd.DataFrame]) -> str:
+        """Each measure with its interval, and on how many single seeds the claim holds."""
+        findings = []
+        for means in by_seed:
+            with suppress(NotTested):
+                findings.append(self._find(means))
+        if len(findings) < 2:
+            return "One seed, so no interval."
+        measures = pd.DataFrame(
+            {name: np.asarray(values, float).mean() for name, values in found.items()}
+            for *_, found in findings
+        )
+        intervals = "; ".join(f"{name} {_interval(measures[name])}" for name in measures)
+        held = sum(bool(holds) for holds, *_ in findings)
+        return f"{intervals}. True on {held} of {len(findings)} seeds."
 
-def claim(
-    claims: list[Claim], id: str, evidence: str, statement: str, published: str
-) -> Callable[[Judge], Judge]:
+    def _find(self, means: pd.DataFrame) -> Finding:
+        if "semiasync_deg" in means:  # the FedSaSync papers' symbols
+            fast = means["num_clients"] - means["number_slow"]
+            means = means.assign(fedavg=means["name"] == "FedAvg", F=fast, M=means["semiasync_deg"])
+        return self.judge(means)
+
+
+def _interval(values: pd.Series) -> str:
+    if values.isna().any():
+        return f"has no value on {values.isna().sum()} of the seeds"
+    mean, half = values.mean(), margin(values)
+    digits = 1 if abs(mean) >= 10 else 2 if abs(mean) >= 1 else 3
+    return f"{mean:.{digits}f} [{mean - half:z.{digits}f}, {mean + half:z.{digits}f}]"
+
+
+def claim(claims: list[Claim], *about: str) -> Callable[[Judge], Judge]:
+    """`about` has a Claim's first five fields."""
+
     def register(judge: Judge) -> Judge:
-        claims.append(Claim(id, evidence, statement, published, judge))
+        id, evidence, figure, statement, published = about
+        claims.append(Claim(id, evidence, figure, statement, published, judge))
         return judge
 
     return register

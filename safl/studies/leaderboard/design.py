@@ -21,6 +21,7 @@ ABLATED = {  # how each chooses M, and how it merges
     "BackupWorkers": ("blind backup workers", "ours"),
     "Auto M, no levelling": ("ours", "ours, without levelling"),
     "Auto M, mean of models": ("ours", "mean of models"),
+    "Auto M, the paper's rate": ("ours", "ours, at the paper's client rate"),
 }
 
 _DIRICHLET, _LOGNORMAL = {"data_distribution": "dirichlet"}, {"client_rate_std": 1}
@@ -92,6 +93,7 @@ def contenders() -> dict[str, Contender]:
         "AdaSync": {"name": "AdaSync", "semiasync_deg": 4},
         "BackupWorkers": {"name": "BackupWorkers"},
         "Auto M, no levelling": {"name": OURS, "strategy_options": {"most_boost": 1}},
+        "Auto M, the paper's rate": {"name": OURS, "rate": 1},
     }
     found |= {label: Contender(label, ours | more) for label, more in ablated.items()}
     found["Auto M, mean of models"] = Contender("Auto M, mean of models", {"name": AutoMean})
@@ -116,7 +118,7 @@ class Contest:
     scenarios: Sequence[str] = tuple(SCENARIOS)
     entries: Mapping[str, Contender] = field(default_factory=contenders)
     seeds: int = 3
-    first_run_id: int = 12  # development and tuning used 1 to 3, and 11
+    first_run_id: int = 15  # development and tuning used 1 to 3, and 11 to 14
     changes: Mapping[str, Any] = field(default_factory=dict)
 
     def only(self, *labels: str) -> "Contest":

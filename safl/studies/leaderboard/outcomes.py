@@ -36,7 +36,6 @@ def play_cell(cell: Cell) -> Outcome:
             "work_seconds": np.clip(times - sent, 0, worked).sum(1).round(1).tolist(),
             "megabytes": (transfers * run.arrays.count_bytes() / 1e6).round(1).tolist(),
             "worst_class_accuracy": last.get("worst_class_accuracy", 0),
-            "updates_per_round": np.nan_to_num(run.rounds["updates"].mean()),
             "is_lossy": data.about["lossy"],
         }
     )

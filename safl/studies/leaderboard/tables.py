@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
+from safl.analysis.intervals import geometric, margin
 from safl.studies.evidence import Evidence
 from safl.studies.leaderboard.design import ABLATED, OURS, RIVALS, UNHURRIED, UNSTEADY
 
@@ -38,11 +38,6 @@ def _measures(run: Any) -> dict[str, float]:
     }
 
 
-def margin(values: Any) -> float:
-    """Half the width of the mean's 95% t interval."""
-    return stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else math.nan
-
-
 def standings(runs: Evidence) -> pd.DataFrame:
     """Each contender in each scenario: means over seeds, each with its 95% margin."""
     groups = _timed(runs).groupby(["scenario", "contender"], sort=False)
@@ -56,7 +51,7 @@ def ranking(runs: Evidence) -> pd.DataFrame:
     """Over all scenarios: geometric means of the costs, and means of the accuracies."""
 
     def overall(own: pd.DataFrame) -> pd.Series:
-        seconds, low, high = _geometric(own.set_index("run_id")["seconds_to_target"])
+        seconds, low, high = geometric(own.set_index("run_id")["seconds_to_target"])
         row = {"runs": len(own), "reached": own["reached"].sum(), "seconds_to_target": seconds}
         row |= {"seconds_low": low, "seconds_high": high}
         row |= {name: own[name].mean() for name in _MEASURES[1:4]}
@@ -159,11 +154,4 @@ def _paired(runs: Evidence, families: Collection[str]) -> pd.DataFrame:
 def _speedup(pairs: pd.DataFrame) -> dict[str, float]:
     by_seed = pairs.set_index("run_id")
     ratios = by_seed["seconds_to_target"] / by_seed["seconds_to_target_ours"]
-    return dict(zip(("speedup", "speedup_low", "speedup_high"), _geometric(ratios), strict=True))
-
-
-def _geometric(by_seed: pd.Series) -> tuple[float, float, float]:
-    """The geometric mean, and its 95% interval over the seeds in the index."""
-    logs = np.log(by_seed).groupby(level=0).mean()
-    mean, half = logs.mean(), margin(logs)
-    return math.exp(mean), math.exp(mean - half), math.exp(mean + half)
+    return dict(zip(("speedup", "speedup_low", "speedup_high"), geometric(ratios), strict=True))

@@ -26,6 +26,14 @@ def by_fraction(runs: Evidence, metric: str) -> pd.DataFrame:
     return table.rename(columns=lambda fraction: f"{metric}, C = {fraction:g}").reset_index()
 
 
+def accuracy(runs: Evidence) -> pd.DataFrame:
+    """Best accuracy in the paper's layout. Every task has the rows of all, trained or not."""
+    table = by_fraction(runs, "best_accuracy").set_index(CELL[:-1])
+    every_row = pd.MultiIndex.from_product(map(table.index.unique, CELL[:-1]))
+    shown = table.reindex(every_row).map("{:.4f}".format, na_action="ignore")
+    return shown.fillna("not trained").reset_index()
+
+
 def speed_ups(runs: Evidence) -> pd.DataFrame:
     """Each baseline's mean round length as a multiple of SAFA's."""
     keys = ["task", "accounting", "crash_prob", "fraction"]
@@ -56,12 +64,17 @@ def finding(runs: Evidence) -> str:
         SILENT: "on that loop when crashes are silent",
     }
     ours = [f"**{row[name]:.1f}×** {words}" for name, words in how.items() if name in row.dropna()]
-    every_cell = speed_ups(runs).query("baseline == 'FedAvg' and accounting == @REAL")["speed_up"]
+    ratios = speed_ups(runs).query("baseline == 'FedAvg'")
+    theirs, every_cell = (
+        ratios["speed_up"][ratios["accounting"] == name] for name in (AUTHORS, REAL)
+    )
     cell = runs.where(task=2, protocol="SAFA", accounting=REAL, **row[["crash_prob", "fraction"]])
     return (
         f"On Task 2, with crash probability {row['crash_prob']:g} and C = {row['fraction']:g}, the "
         f"paper's FedAvg round is {row['published']:.1f} times as long as SAFA's. We find "
         f"{'; '.join(ours)}. The real SAFA gains by letting tasks span rounds, and in that cell "
-        f"throws away {cell.table['futility'].mean():.0%} of its clients' work. In "
-        f"{(every_cell < 1).sum()} of {len(every_cell)} cells its round is longer than FedAvg's."
+        f"throws away {cell.table['futility'].mean():.0%} of its clients' work. Over all "
+        f"{len(every_cell)} cells the median ratio is {theirs.median():.2f} under the authors' "
+        f"accounting and {every_cell.median():.2f} on the real loop, where SAFA's round is the "
+        f"longer one in {(every_cell < 1).sum()}."
     )
