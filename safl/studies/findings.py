@@ -50,9 +50,11 @@ def efficiency_column(runs: Runs) -> str:
     means, time = over_seeds(data.summary([0.5])), time_column(0.5)
     slow = min(means["number_slow"].unique(), key=lambda count: (not count, abs(count - 4)))
     fleet = means[means["number_slow"] == slow].set_index("strategy")
-    scores = fleet["final_loss_per_second"]
-    best, soonest = fleet.loc[scores.idxmax()], fleet.sort_values(time).iloc[0]
-    speed = scores.corr(1 / fleet["total_seconds"], method="spearman")
+    best, soonest = (
+        fleet.loc[fleet["final_loss_per_second"].idxmax()],
+        fleet.sort_values(time).iloc[0],
+    )
+    speed = -fleet[["final_loss_per_second", "total_seconds"]].corr("spearman").iloc[0, 1]
     untrained = math.log(len(data[0].experiment.dataset.rows_per_class)) / best["final_loss"]
 
     def about(row: pd.Series) -> str:

@@ -9,6 +9,7 @@ import safl
 from safl.arrays import as_record
 from safl.learning import pairing, stacking, training
 from safl.learning.data import load_data
+from safl.learning.patches import ConvolutionAsProduct
 from safl.learning.stacking import Stacker
 from safl.learning.training import Learner, Lesson, initial_arrays
 from tests.own_code import Small
@@ -128,6 +129,7 @@ def normalised():
 def test_a_stack_trains_as_its_clients_do_alone(experiment, monkeypatch):
     """The stack is forced, so this is also the path that a GPU takes."""
     monkeypatch.setattr("safl.learning.network.Network._speed_up", lambda *_: None)
+    monkeypatch.setattr(stacking, "_STEPS_PER_COPY", 3)
     learner, sizes = learner_for(experiment), [3, 44, 9, 44, 70, 18]
     stacker = Stacker(learner, max(sizes))
     stacker.size = 4
@@ -137,6 +139,31 @@ def test_a_stack_trains_as_its_clients_do_alone(experiment, monkeypatch):
     ):
         np.testing.assert_allclose(flat(stacked.arrays), flat(alone.arrays), atol=2e-5)
         assert stacked.loss == pytest.approx(alone.loss, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_replaced"),
+    [
+        ({}, True),
+        ({"stride": (2, 1), "padding": (1, 2), "bias": False}, True),
+        ({"padding": 1, "padding_mode": "reflect"}, False),
+        ({"padding": "same"}, False),
+        ({"dilation": 2}, False),
+        ({"groups": 2}, False),
+    ],
+)
+def test_a_convolution_as_a_product_has_the_same_values_and_gradients(options, is_replaced):
+    torch.manual_seed(0)
+    layer, images = nn.Conv2d(4, 6, (3, 5), **options), torch.randn(3, 4, 11, 12).requires_grad_()
+    with ConvolutionAsProduct():
+        ours = layer(images)
+    plain = layer(images)
+    assert ("Convolution" not in ours.grad_fn.name()) >= is_replaced
+    found = [
+        (output, *torch.autograd.grad(output.square().sum(), [images, *layer.parameters()]))
+        for output in (ours, plain)
+    ]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_only_a_small_model_without_randomness_is_stacked_on_the_cpu():

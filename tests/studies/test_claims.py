@@ -60,12 +60,22 @@ def test_a_missed_target_fails_a_claim():
     assert [BY_ID[id].verdict(means)[0] for id in ("2b", "4")] == ["fails", "fails"]
 
 
+def test_an_interval_is_over_the_seeds_that_can_test_the_claim():
+    means = published("article", IID)
+    seeds = [means.assign(seconds_to_50pct=seconds) for seconds in (30, 32, 34)]
+    found = BY_ID["2b"].over_seeds([*seeds, means.assign(dataset_name="mnist-5k")])
+    assert found == "seconds 32.0 [27.0, 37.0]. True on 3 of 3 seeds."  # 4.303 × 2 / √3 is 4.97
+    assert BY_ID["2b"].over_seeds(seeds[:1]) == "One seed, so no interval."
+
+
 def test_the_report_lists_every_claim_of_both_papers(tmp_path):
     for id, verdict in [("P1", "holds"), ("12", "fails")]:
-        found = {"verdict": verdict, "ours": "7 s", "runs": "", "study": "tour"}
+        found = {"verdict": verdict, "ours": "7 s", "runs": "3 seeds"}
+        (tmp_path / f"{BY_ID[id].figure}_mnist.png").touch()
         record(tmp_path, "quick", {id: found})
     report = (tmp_path / "claims.md").read_text()
     assert f"Holds: 1, fails: 1, not tested: {len(CLAIMS) - 2}" in report
+    assert "[mnist](scalability_accuracy_mnist.png); 3 seeds" in report
     assert {id.rstrip("abrt") for id in BY_ID} == {
         "P1",
         "P2",

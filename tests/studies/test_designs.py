@@ -14,7 +14,8 @@ def test_the_paper_profile_has_the_papers_grids():
     sizes = {
         name: len(PAPER[name].experiments()) for name in ("preprint", "article", "fedprox", "scale")
     }
-    assert sizes == {"preprint": 30, "article": 96, "fedprox": 12, "scale": 10}
+    assert sizes == {"preprint": 3 * 30, "article": 96 + 2 * 8, "fedprox": 12, "scale": 10}
+    assert len(PAPER["article"].adjusted(seeds=5).experiments()) == 5 * 96
 
 
 def test_the_quick_profile_trains_only_on_the_embedded_data():
