@@ -61,8 +61,8 @@ install: $(INSTALLED)
 
 # Refreshes the committed outputs, which nbval compares with.
 notebooks: $(INSTALLED)
-	$(BIN)/safl reproduce
-	cp figures/quick/notebooks/*.ipynb notebooks/
+	$(BIN)/safl reproduce --profile paper
+	cp figures/paper/notebooks/*.ipynb notebooks/
 
 # Pins what is installed. torch pins its own GPU libraries, which differ by platform.
 constraints:

@@ -13,8 +13,11 @@ from safl.learning.client import client_app
 from safl.learning.data import load_data
 from safl.runs.assembly import Work, first_model, play
 from safl.runs.record import as_run
+from safl.runs.store import Store
+from safl.runs.sweep import stored_runs
 from safl.speeds import build_fleet
-from safl.studies.profiles import PREPRINT
+from safl.studies.profiles import PREPRINT, PROFILES
+from safl.studies.tables import preprint_efficiency
 from safl.studies.text import as_markdown
 
 DRAWS = 12
@@ -35,7 +38,8 @@ def with_batch_order_of_round(experiment, number):
 
 def cells_with(dataset, first_loss=None, final_loss=None):
     """Our cells for `dataset` over the published ones, and again with one loss exchanged."""
-    ours = pd.read_csv(resource("figures/paper/convergence_preprint_efficiency.csv"))
+    authors_seed = PROFILES["paper"]()["preprint"].adjusted(seeds=1).experiments()
+    ours = preprint_efficiency(stored_runs(authors_seed, Store(resource("data/runs/paper"))))
     ours = ours[ours["data"] == dataset]
     first = ours["final_loss"] + ours["loss_drop_per_second"] * ours["total_seconds"]
     drop = (first_loss or first) - (final_loss or ours["final_loss"])

@@ -1,40 +1,36 @@
 """A pytest plugin that makes nbval compare the numbers behind figures and tables.
 
-Each such output carries its numbers as CSV in its plain text. Times and counts must agree.
-What training yields may differ by a tolerance, because processors round differently.
-Cells tagged `wall-clock`, or `chaotic` where rounding moves a time to a target, are compared for
-shape only.
+Each such output carries its numbers as CSV in its plain text. Whatever is trained or timed comes
+from the stored runs, so the numbers must agree to the digits shown.
 """
 
-import re
 from io import StringIO
 
 import numpy as np
 import pandas as pd
+import pytest
 from nbval.plugin import IPyNbCell
 
-# Column pattern, absolute and relative tolerance. The first match applies.
-TOLERANCES = [
-    ("^published_", 0, 0),
-    ("accuracy", 0.05, 0),
-    ("^seconds_to_.*pct$", 6.2, 0),  # one round with slow clients
-    ("loss_per_second|loss_drop|^ratio$", 0, 0.1),
-    ("loss$", 0.25, 0),
-    ("", 0, 1e-5),
-]
+from safl.studies.options import Options
 
 
-def differences(new, stored, shape_only=False):
-    if "\n" not in stored:  # a sentence
-        return [] if shape_only or new == stored else [f"{stored!r} is now {new!r}"]
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    """A notebook's kernel starts here. A run that is missing must fail it, and not be trained."""
+    with Options(stored_only=True).in_environment():
+        return (yield)
+
+
+def differences(new, stored):
+    if new == stored or "\n" not in stored:  # a sentence
+        return [] if new == stored else [f"{stored!r} is now {new!r}"]
     new, stored = pd.read_csv(StringIO(new)), pd.read_csv(StringIO(stored))
     if list(new) != list(stored) or len(new) != len(stored):
         return [f"{len(stored)} rows of {list(stored)} are now {len(new)} rows of {list(new)}"]
     found = []
-    for name in [] if shape_only else stored:
+    for name in stored:
         if pd.api.types.is_numeric_dtype(stored[name]) and pd.api.types.is_numeric_dtype(new[name]):
-            atol, rtol = next(rest for pattern, *rest in TOLERANCES if re.search(pattern, name))
-            same = np.isclose(new[name], stored[name], rtol, atol, equal_nan=True)
+            same = np.isclose(new[name], stored[name], rtol=2e-5, atol=1e-9, equal_nan=True)
         else:
             same = new[name].fillna("") == stored[name].fillna("")
         found += [
@@ -55,14 +51,11 @@ def _texts(outputs):
 
 def _compare_outputs(cell, test, ref):
     new, stored = _texts(test), _texts(ref)
-    shape_only = not {"wall-clock", "chaotic"}.isdisjoint(cell.cell.metadata.get("tags", []))
     if len(new) != len(stored):
         cell.comparison_traceback = [f"{len(stored)} outputs are now {len(new)}"]
     else:
         pairs = zip(new, stored, strict=True)
-        cell.comparison_traceback = [
-            line for pair in pairs for line in differences(*pair, shape_only)
-        ][:20]
+        cell.comparison_traceback = [line for pair in pairs for line in differences(*pair)][:20]
     return not cell.comparison_traceback
 
 

@@ -20,6 +20,7 @@ SETTINGS = [
     *("dataset_name", "data_distribution", "num_clients", "number_slow"),
     *("name", "semiasync_deg", "proximal_mu", "run_id"),
 ]
+TARGETS, MOMENTS = (0.5, 0.58), (15, 25)  # the article's accuracies, and its times in seconds
 
 
 class Runs(list[Run]):
@@ -38,7 +39,7 @@ class Runs(list[Run]):
         return self.join(by_client)
 
     def summary(
-        self, targets: Iterable[float] = (0.5, 0.58), moments: Iterable[float] = (15, 25)
+        self, targets: Iterable[float] = TARGETS, moments: Iterable[float] = MOMENTS
     ) -> pd.DataFrame:
         """A row for each run, with its time to each target accuracy and accuracy at each moment."""
         targets, moments = list(targets), list(moments)

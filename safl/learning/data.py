@@ -106,11 +106,10 @@ def load_data(name: str, fingerprint: str | None = None) -> Data:
     return data
 
 
-def data_at_hand(name: str) -> Data | None:
-    """The data set, if it can be had without a download."""
-    source = _local_source(name)
-    at_hand = name in _EMBEDDED or (source or cache_folder(name)).exists()
-    return load_data(name) if at_hand else None
+def data_at_hand(name: str, downloaded: bool = True) -> Data | None:
+    """The data set, if it is embedded, in a local folder or, with `downloaded`, in the cache."""
+    folder = _local_source(name) or (downloaded and cache_folder(name))
+    return load_data(name) if name in _EMBEDDED or (folder and folder.exists()) else None
 
 
 def cache_folder(name: str, source: Path | None = None) -> Path:

@@ -48,7 +48,9 @@ class Store:
         ]
         return self.root / "-".join([*words, settings_digest(experiment)])
 
-    def find(self, experiment: Experiment, fingerprint: dict[str, Any]) -> Run | None:
+    def find(
+        self, experiment: Experiment, fingerprint: dict[str, Any], data: Data | None = None
+    ) -> Run | None:
         """The stored run, if there is one and it is what would be computed today."""
         folder = self.folder(experiment)
         if not folder.is_dir():
@@ -65,9 +67,13 @@ class Store:
             return None
         if run.experiment != experiment:
             return self._outdated(folder, "a default setting has changed")
-        data = data_at_hand(experiment.dataset_name) if experiment.train else None
-        reason = what_changed(run.provenance, fingerprint, data)
+        reason = what_changed(run.provenance, fingerprint, data or self.data_to_check(experiment))
         return self._outdated(folder, reason) if reason else run
+
+    def data_to_check(self, experiment: Experiment) -> Data | None:
+        """A download that other work has left in the cache does not outdate precious runs."""
+        name = experiment.dataset_name
+        return data_at_hand(name, downloaded=not self.precious) if experiment.train else None
 
     def save(self, run: Run) -> None:
         with atomic_folder(self.folder(run.experiment), replace=True) as draft:

@@ -78,7 +78,7 @@ def _provide_data(jobs: list[Job], store: Store | None) -> None:
             if job.experiment.train and job.experiment.dataset_name == name:
                 job.data = data
                 if job.run and store:  # the data may only now be at hand to check it against
-                    job.run = store.find(job.experiment, job.fingerprint)
+                    job.run = store.find(job.experiment, job.fingerprint, data)
 
 
 def _train_virtually(jobs: list[Job], store: Store | None, compute: Compute) -> None:

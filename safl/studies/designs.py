@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from safl.analysis.metrics import TARGETS
 from safl.experiment import Experiment
 from safl.learning.catalog import CIFAR10
 from safl.studies.parameters import as_lists, changes_from
@@ -37,7 +38,7 @@ class Design:
     seeds: int = 1
     repeated: Repeated | None = None
     with_fedavg: bool = True
-    targets: Sequence[float] = (0.5, 0.58)  # accuracies whose time is reported
+    targets: Sequence[float] = TARGETS  # accuracies whose time is reported
 
     def adjusted(
         self,

@@ -18,7 +18,7 @@ from joblib import cpu_count
 
 from safl.errors import SaflError
 from safl.experiment import Experiment
-from safl.learning.data import data_at_hand, load_data
+from safl.learning.data import Data, load_data
 from safl.processes import spread
 from safl.runs.fingerprint import are_close
 from safl.runs.progress import progress
@@ -31,6 +31,7 @@ FORMAT_VERSION = 1
 
 Cell = Any  # a study's description of one run, with an `experiment`
 Outcome = dict[str, Any]
+_Missing = tuple[str, Cell, "_File | None"]  # a key, its cell, and the file for its outcome
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,10 @@ class Recipe:
         for cells in wanted:
             for key, cell in cells:
                 groups[self.path(cell)][key] = cell
-        known: dict[str, Outcome] = {}
-        missing: list[tuple[str, Cell, _File | None]] = []
-        for group in groups.values():
-            file = _File(self, store, next(iter(group.values()))) if store else None
-            known |= file.read() if file else {}
-            missing += [(key, cell, file) for key, cell in group.items() if key not in known]
+        known, missing = self._look_up(groups, store, {})
+        names = {cell.experiment.dataset_name for _, cell, _ in missing if cell.experiment.train}
+        if play and names:  # new runs must be on the same copy of the data as the stored ones
+            known, missing = self._look_up(groups, store, {n: load_data(n) for n in names})
         if play and missing:
             known |= self._play_all(missing, on or Compute())
         rows = [[self.labels(c) | known[k] for k, c in cells if k in known] for cells in wanted]
@@ -71,17 +70,24 @@ class Recipe:
         row = {row["key"]: row for row in rows}.get(self.key(cell))
         return (row, about | row.get("origin", {})) if row else None
 
-    def _play_all(
-        self, missing: list[tuple[str, Cell, "_File | None"]], compute: Compute
-    ) -> dict[str, Outcome]:
+    def _look_up(
+        self, groups: dict[str, dict[str, Cell]], store: Store | None, loaded: dict[str, Data]
+    ) -> tuple[dict[str, Outcome], list[_Missing]]:
+        known: dict[str, Outcome] = {}
+        missing = []
+        for group in groups.values():
+            file = _File(self, store, next(iter(group.values()))) if store else None
+            known |= file.read(loaded) if file else {}
+            missing += [(key, cell, file) for key, cell in group.items() if key not in known]
+        return known, missing
+
+    def _play_all(self, missing: list[_Missing], compute: Compute) -> dict[str, Outcome]:
         # Seed by seed, so that a stopped study has whole seeds.
         missing.sort(key=lambda job: (job[1].experiment.run_id, -self.cost(job[1])))
         cells = [
             cell._replace(experiment=compute.placed(cell.experiment)) for _, cell, _ in missing
         ]
         found = {}
-        for name in {cell.experiment.dataset_name for cell in cells if cell.experiment.train}:
-            load_data(name)  # once, and not in every worker
         costs = [math.ceil(self.cost(cell)) for cell in cells]  # whole, so that they sum exactly
         with progress(f"Playing {len(cells)} runs", sum(costs), delay=2) as bar:
             for index, outcome in spread(self.play, cells, compute.workers or cpu_count()):
@@ -106,7 +112,7 @@ class _File:
         self._path = store.root / recipe.path(cell)
         self._about: dict[str, Any] = {}  # the first line, once it is known to be current
 
-    def read(self) -> dict[str, Outcome]:
+    def read(self, loaded: dict[str, Data]) -> dict[str, Outcome]:
         """The stored outcomes, if today's code and data would give them."""
         if not (lines := _json_lines(self._path)):
             return {}
@@ -114,8 +120,8 @@ class _File:
         if about["finished_at"] < self._store.fresh_since:
             return {}
         experiment = self._cell.experiment
-        data = data_at_hand(experiment.dataset_name) if experiment.train else None
-        if data and data.about != about["data"]:
+        data = loaded.get(experiment.dataset_name) or self._store.data_to_check(experiment)
+        if experiment.train and data and data.about != about["data"]:
             return self._outdated("it was trained on another copy of the data")
         if not are_close(about["miniature"], self._miniature()):
             return self._outdated("the protocol now gives other numbers")

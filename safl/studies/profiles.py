@@ -95,7 +95,6 @@ def _paper() -> dict[str, Any]:
             degrees=(1, 2, 3),
             slow_fractions=(1 / 3,),
             runtimes=("ray", "supernodes"),
-            seeds=2,
             with_fedavg=False,
         ),
         "non_iid": replace(trained, splits=BOTH_SPLITS),
@@ -169,7 +168,6 @@ def _quick() -> dict[str, Any]:
                 num_server_rounds=3, fast_compute_seconds=2, slow_sleep_seconds=3
             ),
             degrees=(2, 3),
-            seeds=1,
             slow_fractions=(1 / 3,),
         ),
         "non_iid": thinned("non_iid", rounds, degrees=(8, 16), slow_fractions=(0.2,)),

@@ -51,10 +51,16 @@ def _page(out: Path, profile: str, known: Entries) -> str:
         link = _link(out, each["figure"])
         parts.append(f"**{title}.** {each['finding']} ({link}; {each['runs']})\n")
     for paper, rows in table.groupby([claim.position[0] for claim in CLAIMS]):
-        shown = as_markdown(rows.drop(columns="Rule"), escape=False)
-        parts.append(f"## {_PAPERS[paper]}\n\n{shown}")
+        parts.append(f"## {_PAPERS[paper]}\n\n{_verdicts(rows)}")
     parts.append(f"## Rules\n\n{as_markdown(table[['Id', 'Rule']], escape=False)}")
     return "\n".join(parts)
+
+
+def _verdicts(rows: pd.DataFrame) -> str:
+    """The table, and below it which runs each claim rests on."""
+    captions = rows[rows["Runs"] != ""].groupby("Runs", sort=False)["Id"].agg(", ".join)
+    notes = "".join(f"- {ids}: {runs}.\n" for runs, ids in captions.items())
+    return f"{as_markdown(rows.drop(columns=['Rule', 'Runs']), escape=False)}\n{notes}"
 
 
 def _row(out: Path, claim: Claim, found: dict[str, str]) -> dict[str, str]:
@@ -65,7 +71,8 @@ def _row(out: Path, claim: Claim, found: dict[str, str]) -> dict[str, str]:
         "Published": claim.published,
         "Ours": found["ours"],
         "Over seeds": found["seeds"],
-        "Runs": found["runs"] and f"{_link(out, claim.figure)}; {found['runs']}",
+        "Shown in": found["runs"] and _link(out, claim.figure),
+        "Runs": found["runs"],
         "Rule": claim.rule,
     }
 

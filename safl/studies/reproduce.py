@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,8 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
     known = set().union(*declared.values()) - {"profile"}
     for name in parameters.keys() - known:  # papermill would only warn
         raise unknown("notebook parameter", name, known)
-    # An injected cell would overrule a reader's edits, so the default profile is not injected.
-    parameters = parameters | ({} if profile == "quick" else {"profile": profile})
+    # An injected cell would overrule a reader's edits, so the notebooks' own is not injected.
+    parameters = parameters | ({} if profile == "paper" else {"profile": profile})
 
     out = options.out_folder(profile).resolve()
     (out / "notebooks").mkdir(parents=True, exist_ok=True)
@@ -50,7 +51,7 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
 
     # A training notebook leaves a core free while it starts and draws, and the others fill that.
     # Wall-clock ones have the machine to themselves.
-    with options.in_environment():
+    with replace(options, out=str(out)).in_environment():
         if sources.keys().isdisjoint(TRAINING):
             run_each(UNTRAINED)
         else:
@@ -72,7 +73,7 @@ def _execute(source: Path, target: Path, parameters: dict[str, Any], aloud: bool
             progress_bar=False,
             stderr_file=sys.stderr if aloud else None,
             request_save_on_cell_execute=False,
-            extra_arguments=["--IPKernelApp.log_level=ERROR"],
+            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
         if error.ename in ("SaflError", "NewerFormatError"):

@@ -1,17 +1,19 @@
 """A notebook's connection to its profile, the stored runs and the figures folder."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import pandas as pd
 from IPython.display import display
 from matplotlib.collections import FillBetweenPolyCollection
 
-from safl.analysis.metrics import Runs, by_setting
+from safl.analysis.metrics import MOMENTS, TARGETS, Runs, by_setting
 from safl.analysis.style import Plot, paper_style
 from safl.errors import unknown
 from safl.runs.dispatch import check
+from safl.runs.record import Run
 from safl.runs.store import Store
 from safl.runs.sweep import Compute, run_all, stored_runs
 from safl.studies.claims import CLAIMS
@@ -29,6 +31,19 @@ _DPI = 160
 _NO_RUNS = "No run for this is stored."
 
 
+class _Finished(Runs):
+    """Runs that no longer change, so that a notebook's tables and figures share one summary."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        super().__init__(runs)
+        self._summary = cache(super().summary)
+
+    def summary(
+        self, targets: Iterable[float] = TARGETS, moments: Iterable[float] = MOMENTS
+    ) -> pd.DataFrame:
+        return self._summary(tuple(targets), tuple(moments)).copy()
+
+
 class Study:
     """Writes each figure and table to a file named after the study, and shows it.
 
@@ -41,7 +56,8 @@ class Study:
         self.name, self.profile = name, profile
         self._options = Options.from_environment()
         self._compute = Compute(self._options.workers, device=self._options.device)
-        self._out = self._options.out_folder(profile)
+        # Only `safl reproduce` may replace the committed figures, and not a reader's edits.
+        self._out = self._options.out_folder("drafts" if profile == "paper" else profile)
         self._out.mkdir(parents=True, exist_ok=True)
         self._store = Store(
             self._options.store_folder(profile),
@@ -67,7 +83,7 @@ class Study:
         else:
             found = run_all(costly, self._store, self._compute._replace(ray_address=ray_address))
         runs = {run.experiment: run for run in [*found, *run_all(cheap, None)]}
-        return [Runs(runs[each] for each in experiments if each in runs) for experiments in wanted]
+        return [_Finished(runs[each] for each in chosen if each in runs) for chosen in wanted]
 
     def outcomes(self, *designs: SafaDesign | Contest) -> list[Evidence]:
         """As `run`, for a study that keeps only each run's metrics."""
@@ -88,7 +104,7 @@ class Study:
         if not runs:
             self.say(_NO_RUNS)
         for dataset, shown in runs.by_data().items():
-            figure, numbers = draw(shown, *args, **options)
+            figure, numbers = draw(shown if len(shown) < len(runs) else runs, *args, **options)
             suffix = f"_{dataset}" if len(shown) < len(runs) else ""
             stem = self._out / f"{self.name}_{name}{suffix}"
             banded = any(panel.findobj(FillBetweenPolyCollection) for panel in figure.axes)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from safl.analysis.metrics import Runs, over_seeds, time_column
+from safl.analysis.metrics import TARGETS, Runs, over_seeds, time_column
 from safl.files import resource
 from safl.learning.catalog import CIFAR10, DATASETS, MNIST, MNIST_5K
 
@@ -103,7 +103,7 @@ def scheduler(runs: Runs) -> pd.DataFrame:
 
 def ours(runs: Runs, metrics: list[str], targets: tuple[float, ...] = ()) -> pd.DataFrame:
     """Metrics for which the papers publish no table."""
-    table = over_seeds(runs.summary(targets))
+    table = over_seeds(runs.summary(targets or TARGETS))
     labels = [name for name in ("data_distribution", "proximal_mu") if table[name].nunique() > 1]
     times = [time_column(target) + suffix for target in targets for suffix in ("", "_n")]
     labels += [] if runs[0].experiment.fleet_seconds else ["number_slow"]

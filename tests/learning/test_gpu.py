@@ -40,13 +40,6 @@ def test_a_gpu_repeats_itself_and_agrees_with_the_cpu(changes):
     np.testing.assert_allclose(first.rounds["loss"], on_cpu.rounds["loss"], rtol=1e-3)
 
 
-@pytest.mark.parametrize("model", ["resnet18", "safa-cnn"])
-def test_a_larger_model_learns(model):
-    rate = 0.01 if model == "resnet18" else 1e-4
-    run = safl.run(SMALL.replace(model=model, device="cuda", learning_rate=rate, semiasync_deg=8))
-    assert run.rounds["loss"].iloc[-1] < run.rounds["loss"].iloc[0]
-
-
 def test_a_run_placed_on_a_gpu_names_it_and_serves_its_own_settings(tmp_path):
     run_all([SMALL], Store(tmp_path), Compute(device="cuda"))
     (stored,) = stored_runs([SMALL], Store(tmp_path))

@@ -17,6 +17,7 @@ from safl.learning import descent
 from safl.runs import dispatch
 from safl.runs.fingerprint import _remembered_outcome
 from safl.runs.store import Store
+from safl.runs.sweep import stored_runs
 from tests.helpers import still_running, wait_until
 
 
@@ -130,6 +131,20 @@ def test_an_outdated_run_is_never_reused(change, reason, tiny, tmp_path, trainin
     assert len(trainings) == 1
     safl.sweep(tiny, store=tmp_path)
     assert len(trainings) == 2
+
+
+def test_a_cached_download_outdates_precious_runs_only_when_others_must_join_them(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SAFL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("safl.learning.data._EMBEDDED", ())  # as if it were downloaded
+    first = safl.Experiment(dataset_name="boston", num_server_rounds=1)
+    safl.sweep(first, store=tmp_path)
+    other_data(monkeypatch, Store(tmp_path).folder(first))
+    assert not stored_runs([first], Store(tmp_path))
+    assert safl.sweep(first, store=Store(tmp_path, precious=True))
+    with pytest.raises(safl.SaflError, match="another copy"):
+        safl.sweep(first, run_id=[1, 2], store=Store(tmp_path, precious=True))
 
 
 def test_a_failed_measurement_is_not_reused(tiny, tmp_path):

@@ -75,7 +75,7 @@ def test_the_report_lists_every_claim_of_both_papers(tmp_path):
         record(tmp_path, "quick", {id: found})
     report = (tmp_path / "claims.md").read_text()
     assert f"Holds: 1, fails: 1, not tested: {len(CLAIMS) - 2}" in report
-    assert "[mnist](scalability_accuracy_mnist.png); 3 seeds" in report
+    assert "[mnist](scalability_accuracy_mnist.png)" in report and "- 12: 3 seeds." in report
     assert {id.rstrip("abrt") for id in BY_ID} == {
         "P1",
         "P2",

@@ -1,10 +1,8 @@
+import nbformat
 import pytest
 
 import safl
 from safl.files import resource
-from safl.runs.store import Store
-from safl.runs.sweep import stored_runs
-from safl.studies import tables
 from safl.studies.profiles import PROFILES
 
 PAPER, QUICK = PROFILES["paper"](), PROFILES["quick"]()
@@ -53,12 +51,20 @@ def test_bad_parameters_are_refused(parameters):
         QUICK["article"].adjusted(**parameters)
 
 
-def test_the_committed_preprint_runs_are_current_and_give_the_committed_table(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setenv("SAFL_CACHE_DIR", str(tmp_path))
-    store = Store(resource("data/runs/paper"), precious=True)
-    table = tables.preprint_efficiency(stored_runs(PAPER["preprint"].experiments(), store))
-    committed = resource("figures/paper/convergence_preprint_efficiency.csv").read_text()
-    assert len(table) == 30
-    assert table.to_csv(index=False, float_format="%.6g") == committed
+def test_the_committed_tables_are_those_in_the_committed_notebooks():
+    """nbval holds the notebooks to the stored runs, and this holds figures/paper to those."""
+    shown = {
+        output.data["text/plain"]
+        for path in resource("notebooks").glob("*.ipynb")
+        for cell in nbformat.read(path, 4).cells
+        for output in cell.get("outputs", [])
+    }
+    tables = list(resource("figures/paper").glob("*.csv"))
+    assert len(tables) > 50
+    assert [path.name for path in tables if path.read_text("utf-8") not in shown] == []
+
+
+def test_the_stored_runs_are_tables_of_30_mb_at_most():
+    files = list(resource("data/runs/paper").glob("[!.]*/*"))
+    assert {path.suffix for path in files} == {".csv", ".json", ".jsonl"}
+    assert sum(path.stat().st_size for path in files) <= 30e6

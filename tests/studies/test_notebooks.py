@@ -6,10 +6,12 @@ import pandas as pd
 import papermill
 import pytest
 
+import safl
 from safl.cli import main
 from safl.files import resource
 from safl.studies.options import Options
 from safl.studies.reproduce import NOTEBOOKS
+from safl.studies.study import Study
 from tests.nbval_numbers import differences
 
 FOLDER = resource("notebooks")
@@ -27,6 +29,7 @@ def test_a_notebook_is_committed_executed_and_papermill_sees_its_parameters(name
     assert not any("injected-parameters" in cell.metadata.get("tags", []) for cell in code)
     assigned = {}
     exec(code[0].source, {}, assigned)
+    assert assigned["profile"] == "paper"
     assert papermill.inspect_notebook(path).keys() == assigned.keys()
 
 
@@ -45,13 +48,19 @@ def test_parameters_reach_the_figures(tmp_path, capsys):
     )
 
 
-def test_tolerances():
+def test_numbers_may_differ_only_in_their_last_digit():
     stored = "time,accuracy\n1.5,0.80\n"
-    assert not differences("time,accuracy\n1.5,0.81\n", stored)
-    assert differences("time,accuracy\n1.5,0.90\n", stored) == ["accuracy, row 0: 0.8 is now 0.9"]
-    assert differences("time,accuracy\n1.501,0.80\n", stored)
-    assert not differences("time,accuracy\n9,0.1\n", stored, shape_only=True)
-    assert differences("time\n1.5\n", stored, shape_only=True)
+    assert not differences("time,accuracy\n1.5,0.800001\n", stored)
+    assert differences("time,accuracy\n1.5,0.81\n", stored) == ["accuracy, row 0: 0.8 is now 0.81"]
+    assert differences("time\n1.5\n", stored)
+    assert differences("It holds.", "It fails.")
+
+
+def test_a_readers_edits_leave_the_committed_figures_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("safl.studies.options.workspace", lambda: tmp_path)
+    runs = safl.sweep(safl.Experiment(train=False, num_server_rounds=2), store=None)
+    Study("tour", "paper").table("rounds", lambda runs: runs.rounds, runs)
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["drafts"]
 
 
 def test_nbval_fails_when_one_stored_accuracy_changes(tmp_path):
@@ -72,7 +81,7 @@ with Options(out={str(tmp_path)!r}).in_environment():
     )
     (file,) = tmp_path.glob("mnist*/rounds.csv")
     rounds = pd.read_csv(file)
-    rounds.loc[1, "accuracy"] += 0.1
+    rounds.loc[1, "accuracy"] += 0.001
     rounds.to_csv(file, index=False)
 
     options = [

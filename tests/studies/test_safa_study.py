@@ -10,7 +10,8 @@ from safl.learning import sources
 from safl.learning.data import load_data
 from safl.learning.splits import shards
 from safl.runs.store import Store
-from safl.studies.safa import outcomes
+from safl.studies.evidence import Evidence
+from safl.studies.safa import outcomes, tables
 from safl.studies.safa.bias import bias_by_round
 from safl.studies.safa.design import AUTHORS, REAL, SafaDesign
 
@@ -136,3 +137,24 @@ def test_the_kdd_download_is_cut_to_the_papers_subset(monkeypatch):
         "dst_bytes": [5, 8],
         "label": [-1, 1],
     }
+
+
+def test_new_outcomes_never_join_those_from_another_copy_of_the_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAFL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("safl.learning.data._EMBEDDED", ())  # as if it were downloaded
+    design = SafaDesign({1: 1}, [0.3], [0.5], [5], ["SAFA"], [REAL], train=True).adjusted(rounds=2)
+    store = Store(tmp_path, precious=True)
+    outcomes.RECIPE.collect([design], store)
+    (file,) = tmp_path.glob("safa/*.jsonl")
+    file.write_text(file.read_text().replace('"fingerprint": "', '"fingerprint": "0'))
+    assert all(outcomes.RECIPE.collect([design], store))
+    with pytest.raises(safl.SaflError, match="another copy"):
+        outcomes.RECIPE.collect([design.adjusted(seeds=2, rounds=2)], store)
+
+
+def test_a_cell_that_was_not_trained_says_so():
+    cells = [(1, 0.1, 0.3), (1, 0.1, 1.0), (1, 0.7, 0.3), (1, 0.7, 1.0), (2, 0.7, 0.3)]
+    runs = pd.DataFrame(cells, columns=["task", "crash_prob", "fraction"])
+    runs = runs.assign(accounting=REAL, protocol="SAFA", best_accuracy=0.5)
+    shown = tables.accuracy(Evidence(runs, str)).iloc[:, -2:].to_numpy().tolist()
+    assert shown == [["0.5000"] * 2] * 2 + [["not trained"] * 2, ["0.5000", "not trained"]]

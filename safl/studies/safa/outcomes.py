@@ -65,6 +65,8 @@ def _miniature(cell: Cell) -> list[float]:
     )
     (short,) = small.adjusted(rounds=12, settings={"local_epochs": 1}).cells()
     usual = SafaDesign({task: 1}, [0], [1], train=experiment.train).cells()[0].experiment
+    if task == 2:  # at its own rate, on raw pixels, a rounding error grows to a percent at once
+        usual = usual.replace(learning_rate=1e-6)
     return [*np.hstack(list(play_cell(short).values())), *miniature_of(usual)]
 
 
