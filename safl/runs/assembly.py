@@ -94,6 +94,8 @@ def build_strategy(work: Work) -> FedSaSync:
             f"{kind.__name__} does not take these settings or strategy-options: {error}"
         ) from None
     strategy.on_round = work.on_round
+    if experiment.runtime == "virtual" and not work.data:  # Flower's mean of nothing is slow
+        strategy.train_metrics_aggr_fn = lambda contents, key: MetricRecord()
     failure = 1 - (1 - experiment.crash_prob) * (1 - experiment.offline_prob)
     if 0 < failure < 1:
         tasks = math.log(_BAD_LUCK, failure) / experiment.num_clients

@@ -57,10 +57,13 @@ def _shortest(value: float) -> str:
     return repr(float(value)).removesuffix(".0")
 
 
+_NO_ROUNDS, _NO_UPDATES = (tidy(pd.DataFrame(), each) for each in (ROUND_COLUMNS, UPDATE_COLUMNS))
+
+
 @dataclass(kw_only=True, repr=False, eq=False)
 class Tables:
-    rounds: pd.DataFrame = field(default_factory=lambda: tidy(pd.DataFrame(), ROUND_COLUMNS))
-    updates: pd.DataFrame = field(default_factory=lambda: tidy(pd.DataFrame(), UPDATE_COLUMNS))
+    rounds: pd.DataFrame = field(default_factory=_NO_ROUNDS.copy)
+    updates: pd.DataFrame = field(default_factory=_NO_UPDATES.copy)
     stop_reason: str = "completed"
 
     def write_csv(self, folder: Path) -> None:

@@ -21,8 +21,7 @@ def _gains(runs: Runs) -> pd.DataFrame:
 def gain_by_polling(runs: Runs) -> Plot:
     figure, (panel,) = panels(1, size=(4.2, 2.6))
     gains = _gains(runs)
-    line = {"x": "polling_interval", "y": "gain", "color": COLOURS[0], "marker": "o"}
-    sns.lineplot(gains, errorbar=("pi", 100), err_style="bars", linestyle="", ax=panel, **line)
+    sns.scatterplot(gains, x="polling_interval", y="gain", color=COLOURS[0], ax=panel)
     panel.axhline(1, color="0.6", lw=0.6)
     degree = min(run.experiment.degree for run in runs)
     label = f"FedAvg's round length\nover M = {degree}'s"

@@ -98,7 +98,7 @@ def _paper() -> dict[str, Any]:
             with_fedavg=False,
         ),
         "non_iid": replace(trained, splits=BOTH_SPLITS),
-        "non_iid_schedule": replace(schedule, splits=BOTH_SPLITS),
+        "non_iid_schedule": replace(schedule, splits=BOTH_SPLITS, slow_fractions=(0, 0.2, 0.4)),
         "scale": scale,
         "scale_schedule": replace(
             scale, base=SCALE.replace(train=False), seeds=5, with_fedavg=True

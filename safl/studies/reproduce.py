@@ -15,7 +15,8 @@ from safl.errors import SaflError, unknown
 from safl.files import resource
 from safl.studies.options import Options
 
-TRAINING = ("convergence", "non_iid", "scalability", "heterogeneity", "safa", "leaderboard")
+_SHARING_NO_RUNS = ("heterogeneity", "safa", "leaderboard")
+TRAINING = ("convergence", "non_iid", "scalability", *_SHARING_NO_RUNS)
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")
 NOTEBOOKS = (*UNTRAINED, *TRAINING, *WALL_CLOCK)
@@ -51,13 +52,16 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
 
     # A training notebook leaves a core free while it starts and draws, and the others fill that.
     # Wall-clock ones have the machine to themselves.
+    only_draws = profile == "paper" and not (parameters or options.fresh_since)
+    quiet = UNTRAINED + _SHARING_NO_RUNS * (only_draws and options.store_folder(profile).exists())
+    loud = tuple(name for name in TRAINING if name not in quiet)
     with replace(options, out=str(out)).in_environment():
-        if sources.keys().isdisjoint(TRAINING):
-            run_each(UNTRAINED)
+        if sources.keys().isdisjoint(loud):
+            run_each(quiet)
         else:
             with ThreadPool(1) as pool:
-                beside = pool.apply_async(run_each, (UNTRAINED, False))
-                run_each(TRAINING)
+                beside = pool.apply_async(run_each, (quiet, False))
+                run_each(loud)
                 beside.get()
         run_each(WALL_CLOCK)
     return out

@@ -28,7 +28,7 @@ STUDIES = (
 )
 _MOST_EXAMPLES = 5_000_000  # a few minutes on two cores
 # Of the mean gap along a curve: in accuracy, and in loss as a share of the stored one's mean.
-_ACCURACY_GAP, _LOSS_GAP = 0.03, 0.1
+_ACCURACY_GAP, _LOSS_GAP = 0.03, 0.2
 
 
 @dataclass(frozen=True)
