@@ -19,6 +19,7 @@ from safl.analysis.style import (
     SPLITS,
     Plot,
     label_rows,
+    log_if_wide,
     ordered_colours,
     panels,
     paper_style,
@@ -84,8 +85,8 @@ def curves(runs: Runs, metric: str, by_mu: bool = False) -> Plot:
                 time, values.min(), values.max(), color=colours[label], alpha=0.15, lw=0
             )
         panel.set(title=name, xlabel="Time (s)", xlim=(0, 1.03 * rounds["time"].max()))
-    if metric == "loss" and rounds["loss"].max() > 10 * rounds["loss"].min() > 0:
-        axes[0].set_yscale("log")
+    if metric == "loss":
+        log_if_wide(axes, rounds["loss"])
     label_rows(axes, LABELS[metric])
     shared_legend(figure, axes)
     return Plot(figure, rounds[[*_SETTING, "run_id", "round", "time", metric]])

@@ -66,6 +66,13 @@ def label_rows(axes: list[Axes], label: str) -> None:
             panel.set_ylabel(label)
 
 
+def log_if_wide(axes: list[Axes], values: pd.Series) -> None:
+    """Otherwise a loss that falls tenfold hides where its curves end."""
+    if values.max() > 10 * values.min() > 0:
+        for panel in axes:
+            panel.set_yscale("log")
+
+
 def ordered_colours(names: Iterable[str]) -> dict[str, Any]:
     """Dark to light in the order given, as M and the slow count are ordered. FedAvg is black."""
     ordered = [name for name in dict.fromkeys(names) if name != "FedAvg"]

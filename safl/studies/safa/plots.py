@@ -5,7 +5,15 @@ import seaborn as sns
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
-from safl.analysis.style import COLOURS, Plot, label_rows, panels, paper_style, shared_legend
+from safl.analysis.style import (
+    COLOURS,
+    Plot,
+    label_rows,
+    log_if_wide,
+    panels,
+    paper_style,
+    shared_legend,
+)
 from safl.studies.evidence import Evidence
 from safl.studies.safa.design import AUTHORS, PROTOCOLS, REAL
 from safl.studies.safa.tables import means, speed_ups
@@ -63,6 +71,7 @@ def losses(runs: Evidence) -> Plot:
             panel.scatter(last["round"], last["loss"], s=14, color=_PALETTE["Local"])
         title = f"Task {task}, crashes {crash_prob:g}\n{_TITLES[accounting]}"
         panel.set(title=title, xlabel="Round", ylabel="")
+    log_if_wide(axes, curves["loss"])
     label_rows(axes, "Test loss")
     shared_legend(figure, axes)
     return Plot(figure, curves)
