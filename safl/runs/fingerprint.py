@@ -18,8 +18,9 @@ import pandas as pd
 from safl.experiment import Experiment
 from safl.learning.catalog import DATASETS
 from safl.learning.data import Data, Examples, Splits, load_data
-from safl.runs.assembly import Work, first_model, play_virtually
+from safl.runs.assembly import Work, build_strategy, first_model, play_virtually
 from safl.server.tables import SemiAsyncResult, Tables
+from safl.strategies.levelled import Levelled
 
 _TOLERANCE = 1e-3
 _MINIATURE_ROWS = 60
@@ -47,10 +48,14 @@ def fingerprint(experiment: Experiment, rehearsal: SemiAsyncResult | None) -> di
     """`rehearsal` is the whole run on the virtual clock, with a stand-in for training."""
     merged = rehearsal.arrays.to_numpy_ndarrays() if rehearsal else []
     norms = [np.linalg.norm(array + shift) for array in merged for shift in (0, 1)]
-    return {
+    found = {
         "schedule": rehearsal and schedule_digest(rehearsal),
         "miniature": miniature_of(experiment) + _rounded(norms),
     }
+    # A short rehearsal has no direction that is weak enough to show how far it would be raised.
+    if merged and isinstance(rule := build_strategy(Work(experiment)), Levelled):
+        return found | {"boost": [rule.most_boost, rule.fading]}
+    return found
 
 
 def are_close(then: list[float], now: list[float]) -> bool:
@@ -66,7 +71,8 @@ def what_changed(
         return "the schedule has changed"
     if data and data.about["fingerprint"] != provenance["data"]["fingerprint"]:
         return "it was trained on another copy of the data"
-    if not are_close(stored["miniature"], current["miniature"]):
+    is_alike = stored.get("boost") == current.get("boost")
+    if not (is_alike and are_close(stored["miniature"], current["miniature"])):
         return "training now gives other numbers"
     return None
 

@@ -9,6 +9,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvgM
 
 import safl
+from safl.runs.store import Store
+from safl.runs.sweep import stored_runs
 from safl.speeds import drifting_slow_set
 from safl.strategies import levelled
 from safl.strategies.fedavgm import SemiAsyncFedAvgM
@@ -90,6 +92,15 @@ def test_levelling_fades_with_each_tasks_time():
     result = strategy.start(grid_of([1, 1], app), ArrayRecord([np.full((2, 2), 9.0)]), 5)
     moved = np.diag(result.arrays.to_numpy_ndarrays()[0]) - 9
     assert moved == pytest.approx([5, (8 + 4 + 2 + 1 + 1) * 1e-3], rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "value"), [("fading", 1.0), ("most_boost", 50.0)])
+def test_another_default_boost_outdates_even_a_short_stored_run(name, value, tmp_path, monkeypatch):
+    short = safl.Experiment(name="AutoSaSync", dataset_name="boston", num_server_rounds=2)
+    safl.sweep(short, store=tmp_path)
+    assert stored_runs([short], Store(tmp_path))
+    monkeypatch.setitem(safl.Levelled.__init__.__kwdefaults__, name, value)
+    assert not stored_runs([short], Store(tmp_path))
 
 
 def test_momentum_by_hand():
