@@ -115,7 +115,7 @@ def _reproduce(parsed: argparse.Namespace) -> None:
     out = reproduce(parsed.profile, options, names, parameters)
     print(f"\nFigures, tables and executed notebooks are in {out}; start with claims.md.")
     if parsed.profile == "quick":
-        print("For paper scale, from the stored runs: make reproduce PROFILE=paper")
+        print("For paper scale, from the runs stored in a clone: make reproduce PROFILE=paper")
 
 
 def _verify(parsed: argparse.Namespace) -> None:

@@ -9,9 +9,11 @@ of our 20 shard draws, plus 1%, of their mean.
 
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 
+from safl.runs.store import Store
 from safl.studies.safa.design import AUTHORS, TASKS, SafaDesign
 from safl.studies.safa.outcomes import RECIPE
 
@@ -31,7 +33,8 @@ def hits(folder):
     }
     draws = dict.fromkeys(TASKS, DRAWS)
     design = SafaDesign(draws, protocols=PROTOCOLS, accountings=[AUTHORS], speeds=speeds)
-    (runs,) = RECIPE.collect([design], store=None)
+    with TemporaryDirectory() as scratch:
+        (runs,) = RECIPE.collect([design], Store(Path(scratch)))
     ours = runs.table.melt(CELL, list(METRICS.values()), "metric", "ours")
     ours = ours.groupby([*CELL, "metric"])["ours"].agg(["mean", "std"]).reset_index()
     published = pd.read_csv(folder / "safa.csv")

@@ -9,7 +9,7 @@ import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
-from safl.analysis.metrics import Runs
+from safl.analysis.metrics import Runs, in_force
 from safl.analysis.style import (
     COLOURS,
     LABELS,
@@ -74,17 +74,17 @@ def _laws(run: Run) -> dict[str, float]:
 def over_time(runs: Runs, metric: str = "accuracy", by: Sequence[str] = ()) -> Plot:
     """Each strategy's `metric` at each time. The settings in `by` get panels."""
     end = max(run.rounds["time"].max() for run in runs)
-    moments = pd.DataFrame({"time": np.linspace(0, end, _MOMENTS)})
+    moments = np.linspace(0, end, _MOMENTS)
 
-    def in_force(run: Run) -> pd.DataFrame:
-        measured = run.rounds[["time", metric]].dropna()
+    def curve(run: Run) -> pd.DataFrame:
+        values = in_force(run.rounds["time"], run.rounds[metric], moments)
         title = ", ".join(
             f"{_SYMBOLS.get(key, key)} = {getattr(run.experiment, key)}".removesuffix(".0")
             for key in by
         )
-        return pd.merge_asof(moments, measured).assign(panel=title)
+        return pd.DataFrame({"time": moments, metric: values, "panel": title})
 
-    points = runs.join(in_force)[["panel", "strategy", "run_id", "time", metric]]
+    points = runs.join(curve)[["panel", "strategy", "run_id", "time", metric]]
     groups = points.groupby("panel", sort=False)
     figure, axes = panels(len(groups), sharey=True, sharex=True)
     lines = {"hue": "strategy", "style": "strategy", "palette": "colorblind"}

@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from safl.experiment import Experiment
 from safl.learning.data import slug
@@ -21,6 +22,7 @@ SETTINGS = [
     *("name", "semiasync_deg", "proximal_mu", "run_id"),
 ]
 TARGETS, MOMENTS = (0.5, 0.58), (15, 25)  # the article's accuracies, and its times in seconds
+Marks = tuple[float, ...]
 
 
 class Runs(list[Run]):
@@ -42,8 +44,8 @@ class Runs(list[Run]):
         self, targets: Iterable[float] = TARGETS, moments: Iterable[float] = MOMENTS
     ) -> pd.DataFrame:
         """A row for each run, with its time to each target accuracy and accuracy at each moment."""
-        targets, moments = list(targets), list(moments)
-        return self.join(lambda run: pd.DataFrame([summarize(run, targets, moments)]))
+        targets, moments = tuple(targets), tuple(moments)
+        return self.join(lambda run: pd.DataFrame([self._summarize(run, targets, moments)]))
 
     @property
     def caption(self) -> str:
@@ -58,15 +60,15 @@ class Runs(list[Run]):
         plural = "s" * (seeds > 1) + " in some settings, and fewer in others" * is_partial
         return f"{data}; {sizes} clients; {rounds} rounds; {clocks} clock; {seeds} seed{plural}"
 
-    def where(self, **settings: Any) -> "Runs":
+    def where(self, **settings: Any) -> Self:
         """The runs whose settings have these values."""
-        return Runs(
+        return type(self)(
             run
             for run in self
             if all(getattr(run.experiment, name) == value for name, value in settings.items())
         )
 
-    def by_data(self) -> dict[str, "Runs"]:
+    def by_data(self) -> dict[str, Self]:
         names = dict.fromkeys(run.experiment.dataset_name for run in self)
         return {slug(name): self.where(dataset_name=name) for name in names}
 
@@ -77,6 +79,10 @@ class Runs(list[Run]):
         tables = [table_of(run) for run in self]
         labels = labels.loc[labels.index.repeat([len(table) for table in tables])]
         return labels.reset_index(drop=True).join(pd.concat(tables, ignore_index=True))
+
+    @staticmethod
+    def _summarize(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
+        return summarize(run, targets, moments)
 
 
 def over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
@@ -131,14 +137,26 @@ def jain_index(values: Iterable[float]) -> float:
     )
 
 
+def in_force(times: Any, values: Any, moments: Any) -> Any:
+    """At each moment, the value that was last measured; NaN before the first."""
+    times, values = np.asarray(times, float), np.asarray(values, float)
+    measured = ~np.isnan(values)
+    return np.append(np.nan, values[measured])[times[measured].searchsorted(moments, "right")]
+
+
+def first_reached(times: Any, accuracies: Any, target: float) -> float:
+    """The first of the times with that accuracy; NaN if there is none."""
+    return next(iter(np.asarray(times)[np.asarray(accuracies) >= target - 1e-9]), math.nan)
+
+
 def time_to_accuracy(rounds: pd.DataFrame, target: float) -> float:
-    """Seconds from the end of round 1 until accuracy first reaches `target`; NaN if never."""
-    return (rounds["time"] - rounds["time"].min())[rounds["accuracy"] >= target - 1e-9].min()
+    """Counted from the end of round 1, as the article does."""
+    return first_reached(rounds["time"] - rounds["time"].min(), rounds["accuracy"], target)
 
 
 def accuracy_at(rounds: pd.DataFrame, seconds: float) -> float:
-    """The accuracy of the model in force so long after the end of round 1."""
-    return _last(rounds["accuracy"][rounds["time"] - rounds["time"].min() <= seconds].dropna())
+    """So long after the end of round 1."""
+    return in_force(rounds["time"] - rounds["time"].min(), rounds["accuracy"], seconds)
 
 
 def by_client(run: Run) -> pd.DataFrame:
@@ -146,7 +164,7 @@ def by_client(run: Run) -> pd.DataFrame:
 
     A client idles from finishing a task until it is sent the next.
     """
-    updates, length = run.updates.query("outcome != 'duplicate'"), run.rounds["time"].max()
+    updates, length = _tasks(run), run.rounds["time"].max()
     finished_at = (updates["sent_at"] + updates["duration"]).fillna(updates["arrived_at"])
     tasks = updates.assign(
         used=updates["outcome"] == "aggregated",
@@ -168,13 +186,13 @@ def by_client(run: Run) -> pd.DataFrame:
 
 def staleness_by_round(run: Run) -> pd.DataFrame:
     """The summed staleness of each round's aggregated updates, and how many slow clients sent."""
-    used = run.updates.query("outcome == 'aggregated'")
+    used = _aggregated(run)
     used = used.assign(slow_updates=used["client"] < run.experiment.number_slow)
     sums = used.groupby(used["aggregated_round"].astype(int))[["staleness", "slow_updates"]].sum()
     return sums.reindex(pd.Index(run.rounds["round"]), fill_value=0).reset_index()
 
 
-def summarize(run: Run, targets: list[float], moments: list[float]) -> dict[str, float]:
+def summarize(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
     learning = _learning(run, targets, moments)
     pace = _pace(run) | learning | _staleness(run)
     return pace | _fairness(run) | thrift(run) | _scheduler(run)
@@ -182,7 +200,7 @@ def summarize(run: Run, targets: list[float], moments: list[float]) -> dict[str,
 
 def seconds_at_work(run: Run) -> pd.Series:
     """For each task. One with no reply lasts until it times out or is replaced, or the run ends."""
-    tasks = run.updates[run.updates["outcome"] != "duplicate"]
+    tasks = _tasks(run)
     given_up = tasks.groupby("client")["sent_at"].shift(-1).fillna(run.rounds["time"].max())
     ended = tasks["arrived_at"].fillna(
         given_up.clip(upper=tasks["sent_at"] + run.experiment.timeout)
@@ -190,9 +208,18 @@ def seconds_at_work(run: Run) -> pd.Series:
     return tasks["duration"].fillna(ended - tasks["sent_at"])
 
 
+def spent_by(run: Run, moments: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Up to each moment: the seconds that clients have worked, and the models sent either way."""
+    tasks, moments = _tasks(run), np.asarray(moments)[:, None]
+    sent = tasks["sent_at"].to_numpy()
+    returned = tasks["arrived_at"].where(tasks["outcome"] != "crashed").to_numpy()
+    worked = np.clip(moments - sent, 0, seconds_at_work(run).to_numpy())
+    return worked.sum(1), (sent < moments).sum(1) + (returned <= moments).sum(1)
+
+
 def thrift(run: Run) -> dict[str, float]:
     """SAFA's measures of how well a protocol uses its clients."""
-    tasks, rounds = run.updates[run.updates["outcome"] != "duplicate"], len(run.rounds)
+    tasks, rounds = _tasks(run), len(run.rounds)
     slots = run.experiment.num_clients * rounds or math.nan
     delivered = tasks[tasks["outcome"].isin(["aggregated", "undrafted"])]
     versions = delivered["sent_round"].groupby(delivered["sent_round"] + delivered["staleness"])
@@ -231,7 +258,7 @@ def _staleness(run: Run) -> dict[str, float]:
         "peak_round_staleness": staleness.max(),
         "stale_round_share": (staleness > 0).mean(),
         "mean_staleness": staleness.sum() / max(run.rounds["updates"].sum(), 1),
-        "oldest_update": run.updates.query("outcome == 'aggregated'")["staleness"].max(),
+        "oldest_update": _aggregated(run)["staleness"].max(),
         "staleness_with_slow": staleness[with_slow].mean(),
         "staleness_without_slow": staleness[~with_slow].mean(),
         "slow_gap_rounds": gaps.mean(),
@@ -239,7 +266,7 @@ def _staleness(run: Run) -> dict[str, float]:
     }
 
 
-def _learning(run: Run, targets: list[float], moments: list[float]) -> dict[str, float]:
+def _learning(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
     rounds, total = run.rounds, run.rounds["time"].max()
     first_loss, final_loss = _last(rounds["loss"].head(1)), _last(rounds["loss"])
     return {
@@ -294,6 +321,14 @@ def _scheduler(run: Run) -> dict[str, float]:
         "server_cpu_pct": 100 * sums["cpu_seconds"] / sums["wait_seconds"],
         "replies_per_second": run.updates["arrived_at"].count() / sums["wait_seconds"],
     }
+
+
+def _tasks(run: Run) -> pd.DataFrame:
+    return run.updates[run.updates["outcome"] != "duplicate"]
+
+
+def _aggregated(run: Run) -> pd.DataFrame:
+    return run.updates[run.updates["outcome"] == "aggregated"]
 
 
 def _last(values: pd.Series) -> float:

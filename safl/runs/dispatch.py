@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from joblib import cpu_count
 
@@ -28,6 +29,19 @@ _LARGE_RUN_EXAMPLES = 60_000
 # To send a task to a worker takes about as long as training on this many.
 _LARGE_TASK_EXAMPLES = 25
 _CIFAR10_INPUTS = 3072
+
+
+class Compute(NamedTuple):
+    """Where runs are played."""
+
+    workers: int | None = None
+    ray_address: str | None = None
+    device: str | None = None  # trains missing runs, whatever their settings say
+    rehearsals: str | None = None  # a private folder, in which one command's processes share them
+
+    def placed(self, experiment: Experiment) -> Experiment:
+        moves = self.device and experiment.train
+        return experiment.replace(device=self.device) if moves else experiment
 
 
 def check(experiment: Experiment, cluster: str | None = None) -> None:

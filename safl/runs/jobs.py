@@ -3,26 +3,30 @@
 import itertools
 import json
 import math
+import pickle
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from joblib import cpu_count
 
 from safl import own_code
 from safl.errors import SaflError
 from safl.experiment import Experiment
+from safl.files import atomic_file
 from safl.learning.data import Data
 from safl.processes import spread
 from safl.runs.assembly import Work, play_virtually
-from safl.runs.dispatch import check
+from safl.runs.dispatch import Compute, check
 from safl.runs.fingerprint import fingerprint, order_digest
 from safl.runs.limits import check_tables, expected_tasks
 from safl.runs.progress import progress
 from safl.runs.record import Run, as_run
-from safl.runs.store import Store
+from safl.runs.store import Store, settings_digest
 from safl.server.tables import LEARNING_COLUMNS, SemiAsyncResult
 from safl.strategies.catalog import AVERAGING
 
@@ -114,17 +118,12 @@ def combinations(base: Experiment, axes: dict[str, Iterable[Any]]) -> list[Exper
     return [base.replace(**dict(zip(values, each, strict=True))) for each in points]
 
 
-def checked_jobs(
-    experiments: list[Experiment],
-    store: Store | None,
-    workers: int | None,
-    cluster: str | None = None,
-) -> list[Job]:
+def checked_jobs(experiments: list[Experiment], store: Store | None, compute: Compute) -> list[Job]:
     distinct = _distinct(experiments)
     check_tables(sum(map(expected_tasks, distinct)))
     for experiment in distinct:
-        check(experiment, cluster)
-    planned = {job.experiment: job for job in plan(distinct, store, workers)}
+        check(experiment, compute.ray_address)
+    planned = {job.experiment: job for job in plan(distinct, store, compute)}
     return [planned[experiment] for experiment in distinct]
 
 
@@ -141,17 +140,28 @@ def _distinct(experiments: list[Experiment]) -> list[Experiment]:
     return list(firsts)
 
 
-def plan(experiments: list[Experiment], store: Store | None, workers: int | None) -> Iterator[Job]:
+def plan(experiments: list[Experiment], store: Store | None, compute: Compute) -> Iterator[Job]:
     tasks = sum(map(expected_tasks, experiments))
-    workers = workers or (cpu_count() if tasks > _TASKS_WORTH_WORKERS else 1)
+    workers = compute.workers or (cpu_count() if tasks > _TASKS_WORTH_WORKERS else 1)
+    rehearse = partial(_rehearse, compute.rehearsals)
     with progress("Scheduling", len(experiments), delay=2) as bar:
-        for index, schedule in spread(_schedule, experiments, workers):
+        for index, schedule in spread(rehearse, experiments, workers):
             experiment = experiments[index]
-            job = Job(experiment, schedule, fingerprint(experiment, schedule))
+            is_compared = store or experiment.train  # with a stored run, or with a twin
+            job = Job(
+                experiment, schedule, fingerprint(experiment, schedule) if is_compared else {}
+            )
             job.run = store.find(experiment, job.fingerprint) if store else None
             bar.update()
             yield job
 
 
-def _schedule(experiment: Experiment) -> SemiAsyncResult:
-    return play_virtually(Work(experiment))
+def _rehearse(shared: str | None, experiment: Experiment) -> SemiAsyncResult:
+    if not shared:
+        return play_virtually(Work(experiment))
+    path = Path(shared, settings_digest(experiment))
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            with atomic_file(path) as file:
+                pickle.dump(play_virtually(Work(experiment)), file)
+    return pickle.loads(path.read_bytes())

@@ -3,29 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safl.analysis.metrics import Runs
 from safl.experiment import Experiment
 from safl.learning.data import Data, load_data
 from safl.runs.assembly import Work
-from safl.runs.dispatch import is_large, play_all
+from safl.runs.dispatch import Compute, is_large, play_all
 from safl.runs.fingerprint import schedule_digest
 from safl.runs.jobs import Job, as_store, checked_jobs, combinations, plan
 from safl.runs.progress import shared_progress
 from safl.runs.store import Store
-
-
-class Compute(NamedTuple):
-    """Where missing runs are played. `device` trains them there, whatever their settings say."""
-
-    workers: int | None = None
-    ray_address: str | None = None
-    device: str | None = None
-
-    def placed(self, experiment: Experiment) -> Experiment:
-        moves = self.device and experiment.train
-        return experiment.replace(device=self.device) if moves else experiment
 
 
 def sweep(
@@ -49,7 +37,7 @@ def run_all(
 ) -> Runs:
     """A run for each experiment, in order. All are checked before any is trained."""
     compute = compute or Compute()
-    jobs = checked_jobs(experiments, store, compute.workers, compute.ray_address)
+    jobs = checked_jobs(experiments, store, compute)
     if store:
         store.root.mkdir(parents=True, exist_ok=True)
     for job in jobs:
@@ -63,10 +51,13 @@ def run_all(
     return Runs(runs[experiment] for experiment in experiments)
 
 
-def stored_runs(experiments: list[Experiment], store: Store) -> Runs:
+def stored_runs(
+    experiments: list[Experiment], store: Store, compute: Compute | None = None
+) -> Runs:
     """Those of the experiments that are stored and current. Nothing is trained."""
     present = [each for each in dict.fromkeys(experiments) if store.folder(each).is_dir()]
-    runs = {job.experiment: job.run for job in plan(present, store, None) if job.run}
+    jobs = plan(present, store, compute or Compute())
+    runs = {job.experiment: job.run for job in jobs if job.run}
     return Runs(runs[experiment] for experiment in present if experiment in runs)
 
 

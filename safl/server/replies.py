@@ -42,6 +42,11 @@ def metric_in(reply: Message, name: str) -> float:
     return number if isinstance(number, int | float) else math.nan
 
 
+def sent_round(reply: Message, server_round: int) -> int:
+    """The round whose model the task started from. Outside safl's loop, that is this one."""
+    return int(reply.metadata.group_id or server_round)
+
+
 def find_fault(reply: Message, weighted_by_key: str) -> Fault | None:
     if reply.has_error():
         code = reply.error.code

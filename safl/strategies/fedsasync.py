@@ -17,7 +17,15 @@ from flwr.serverapp.strategy import FedAvg
 from safl.errors import SaflError
 from safl.server.ledger import Task
 from safl.server.loop import EvaluateFn, ServerLoop
-from safl.server.replies import Fault, find_array_fault, find_fault, metric_in, only, records_of
+from safl.server.replies import (
+    Fault,
+    find_array_fault,
+    find_fault,
+    metric_in,
+    only,
+    records_of,
+    sent_round,
+)
 from safl.server.roster import Roster
 from safl.server.tables import SemiAsyncResult
 from safl.staleness import Rule, as_rule
@@ -121,20 +129,22 @@ class FedSaSync(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        valid = [reply for reply in replies if reply.has_content()]
-        if not valid:
+        if not (valid := [reply for reply in replies if reply.has_content()]):
             return None, None
+        merged, contents = self._merge(server_round, valid), [reply.content for reply in valid]
+        return merged, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+
+    def _merge(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
         folded, self._folded = self._folded, None
-        whole = [reply for reply in valid if not folded or only(reply, ArrayRecord)]
+        whole = [reply for reply in replies if not folded or only(reply, ArrayRecord)]
         models = [only(reply, ArrayRecord) for reply in whole]
         weights = [self.weight_of(reply, server_round) for reply in whole]
-        contents = [reply.content for reply in valid]
-        metrics = self.train_metrics_aggr_fn(contents, self.weighted_by_key)
-        return weighted_mean(models, weights, total=folded), metrics
+        return weighted_mean(models, weights, total=folded)
 
     @property
     def can_fold(self) -> bool:
-        return type(self).aggregate_train is FedSaSync.aggregate_train
+        kind = type(self)
+        return kind.aggregate_train is FedSaSync.aggregate_train and kind._merge is FedSaSync._merge
 
     def fold(self, reply: Message, server_round: int) -> None:
         """Add the reply's model to this round's mean now, and free its memory."""
@@ -186,7 +196,7 @@ class FedSaSync(FedAvg):
         return fault or find_array_fault(list(records_of(reply, ArrayRecord).values()), model)
 
     def weight_of(self, reply: Message, server_round: int) -> float:
-        staleness = server_round - int(reply.metadata.group_id or server_round)
+        staleness = server_round - sent_round(reply, server_round)
         return metric_in(reply, self.weighted_by_key) * self.staleness_weight(staleness)
 
     def staleness_weight(self, staleness: int) -> float:

@@ -8,7 +8,7 @@ be evaluated, but no client ever trains from it.
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
 from safl.server.replies import metric_in, only
@@ -45,18 +45,12 @@ class Local(Synchronous):
     def staleness_weight(self, staleness: int) -> float:
         return 1.0
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if not (valid := [reply for reply in replies if reply.has_content()]):
-            return None, None
-        for reply in valid:
+    def _merge(self, server_round: int, replies: list[Message]) -> ArrayRecord:
+        for reply in replies:
             self.models[reply.metadata.src_node_id] = only(reply, ArrayRecord)
             self.examples[reply.metadata.src_node_id] = metric_in(reply, self.weighted_by_key)
         shares = data_shares(self.examples, sorted({*self.roster.nodes, *self.models}))
-        mean = weighted_mean([self._model_of(node) for node in shares], list(shares.values()))
-        contents = [reply.content for reply in valid]
-        return mean, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+        return weighted_mean([self._model_of(node) for node in shares], list(shares.values()))
 
     def _model_of(self, node: int) -> ArrayRecord:
         return self.models.get(node, self.first_model)

@@ -1,6 +1,6 @@
 """The base for strategies that are one formula over models as vectors."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
-from safl.server.replies import metric_in, only
+from safl.server.replies import metric_in, only, sent_round
 from safl.server.tables import SemiAsyncResult
 from safl.strategies.averaging import weighted_mean
-from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.history import KeepingModels
 from safl.strategies.vectors import Layout, Vector
 
 
@@ -39,7 +39,7 @@ class Update:
         return self._layout.flatten(self._trained) - self._layout.flatten(self._base)
 
 
-class UpdateRule(FedSaSync):
+class UpdateRule(KeepingModels):
     """Each round moves the model by `server_learning_rate` × `change(model, updates)`.
 
     Takes FedSaSync's keywords. Only weights are in the vectors: buffers, such as BatchNorm's
@@ -59,7 +59,6 @@ class UpdateRule(FedSaSync):
                 f"{type(self).__name__} has no staleness weight, so staleness_decay would do "
                 "nothing. Use max_staleness."
             )
-        self._models: dict[int, ArrayRecord] = {}  # by round, while a task may start from it
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:
         raise NotImplementedError
@@ -72,7 +71,6 @@ class UpdateRule(FedSaSync):
         return list(Layout(next(reversed(self._models.values()))).split(vector).values())
 
     def start(self, *arguments: Any, **keywords: Any) -> SemiAsyncResult:
-        self._models = {}
         self.reset()
         return super().start(*arguments, **keywords)
 
@@ -82,47 +80,30 @@ class UpdateRule(FedSaSync):
         self._keep_model(server_round, arrays)
         return super().configure_train(server_round, arrays, config, grid)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if not (valid := [reply for reply in replies if reply.has_content()]):
-            return None, None
-        current, trained = self._models[server_round], [only(r, ArrayRecord) for r in valid]
+    def _merge(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
+        current, trained = self._models[server_round], [only(r, ArrayRecord) for r in replies]
         if trained[0] and not current:
             raise SaflError(f"{type(self).__name__} needs initial arrays, and was given none.")
         layout = Layout(current)
-        updates = [self._as_update(reply, server_round, layout) for reply in valid]
+        updates = [self._as_update(reply, server_round, layout) for reply in replies]
         model = layout.flatten(current)
         change = self.change(model, updates)
         if np.shape(change) != model.shape:
             raise SaflError(f"change() must return an array of the model's shape, {model.shape}.")
         buffers = weighted_mean(trained, [update.examples for update in updates], layout.buffers)
-        merged = layout.unflatten(model + self.server_learning_rate * change, buffers)
-        contents = [reply.content for reply in valid]
-        return merged, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
-
-    def _keep_model(self, server_round: int, arrays: ArrayRecord) -> None:
-        if server_round in self._models:
-            return
-        needed = self._rounds_needed()
-        if len(self._models) > 1.1 * len(needed):  # with thousands in use, not in every round
-            self._models = {sent: model for sent, model in self._models.items() if sent in needed}
-        self._models[server_round] = arrays
-
-    def _rounds_needed(self) -> Collection[int]:
-        return self.roster.rounds_in_use
+        return layout.unflatten(model + self.server_learning_rate * change, buffers)
 
     def _as_update(self, reply: Message, server_round: int, layout: Layout) -> Update:
-        sent_round = int(reply.metadata.group_id or server_round)
+        sent = sent_round(reply, server_round)
         return Update(
             node=reply.metadata.src_node_id,
             examples=metric_in(reply, self.weighted_by_key),
-            staleness=server_round - sent_round,
-            weight=self.staleness_weight(server_round - sent_round),
+            staleness=server_round - sent,
+            weight=self.staleness_weight(server_round - sent),
             metrics=only(reply, MetricRecord),
             _layout=layout,
             _trained=only(reply, ArrayRecord),
-            _base=self._models[sent_round],
+            _base=self._models[sent],
         )
 
 

@@ -13,10 +13,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvgM, QFedAvg, Strategy
 
 from safl.errors import SaflError
-from safl.server.replies import Fault, find_array_fault, metric_in, only, records_of
+from safl.server.replies import Fault, find_array_fault, metric_in, only, records_of, sent_round
 from safl.strategies import stock
 from safl.strategies.averaging import buffers_of, cast_like, weighted_mean
-from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.history import KeepingModels
 
 SHARED_SETTINGS = (
     *("fraction_train", "fraction_evaluate", "min_train_nodes", "min_evaluate_nodes"),
@@ -24,7 +24,7 @@ SHARED_SETTINGS = (
 )
 
 
-class SemiAsync(FedSaSync):
+class SemiAsync(KeepingModels):
     """`SemiAsync(FedAdam(), semiasync_deg=8)`. Takes FedSaSync's own keywords and:
 
     - `rebase`: the strategy steps along (reply − its current model), so a late reply is first
@@ -51,7 +51,6 @@ class SemiAsync(FedSaSync):
         stock.check_decay(self.strategy, schedule.get("staleness_decay", "constant"))
         self.rebase = stock.steps_along_deltas(self.strategy) if rebase is None else rebase
         self.buffers = None if buffers is None else set(buffers)
-        self._models: dict[int, ArrayRecord] = {}  # by round, while a task of it is out
 
     def stateful_parts(self) -> list[object]:
         return [self, self.strategy]
@@ -73,9 +72,7 @@ class SemiAsync(FedSaSync):
         configure = self.strategy.configure_train
         if not self.rebase:
             return self._configure(configure, server_round, arrays, config, grid, nodes)
-        in_use = self.roster.rounds_in_use
-        self._models = {sent: model for sent, model in self._models.items() if sent in in_use}
-        self._models[server_round] = arrays
+        self._keep_model(server_round, arrays)
         if isinstance(self.strategy, FedAvgM):  # or it goes on from its own last output
             self.strategy.current_arrays = None
         buffers = self._buffers_of(arrays)
@@ -156,10 +153,10 @@ class SemiAsync(FedSaSync):
         return buffers_of(model) | (self.buffers or set())
 
     def _rebased(self, arrays: dict[str, Array], reply: Message, server_round: int) -> ArrayRecord:
-        sent_round = int(reply.metadata.group_id or server_round)
-        if not self.rebase or sent_round == server_round:
+        sent = sent_round(reply, server_round)
+        if not self.rebase or sent == server_round:
             return ArrayRecord(arrays)
-        then, now = self._models[sent_round], self._models[server_round]
+        then, now = self._models[sent], self._models[server_round]
         return ArrayRecord(
             {
                 name: Array(np.asarray(now[name].numpy() + (array.numpy() - then[name].numpy())))

@@ -20,6 +20,7 @@ class Options:
     stored_only: bool = False
     device: str | None = None
     workers: int | None = None
+    rehearsals: str | None = None
 
     @classmethod
     def from_environment(cls) -> "Options":

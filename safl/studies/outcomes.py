@@ -5,10 +5,10 @@ A file holds the runs of one strategy: a line about the code and data, then a li
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,17 @@ from safl.errors import SaflError
 from safl.experiment import Experiment
 from safl.learning.data import Data, load_data
 from safl.processes import spread
+from safl.runs.dispatch import Compute
 from safl.runs.fingerprint import are_close
 from safl.runs.progress import progress
 from safl.runs.record import NewerFormatError, environment, provenance
 from safl.runs.store import Store
-from safl.runs.sweep import Compute
 from safl.studies.evidence import Evidence
 
 FORMAT_VERSION = 1
 
 Cell = Any  # a study's description of one run, with an `experiment`
 Outcome = dict[str, Any]
-_Missing = tuple[str, Cell, "_File | None"]  # a key, its cell, and the file for its outcome
 
 
 @dataclass(frozen=True)
@@ -47,20 +46,24 @@ class Recipe:
     caption: Callable[[pd.DataFrame], str]
 
     def collect(
-        self, designs: list[Any], store: Store | None, play: bool = True, on: Compute | None = None
+        self, designs: list[Any], store: Store, play: bool = True, on: Compute | None = None
     ) -> list[Evidence]:
         """A table for each design, with a row for each cell. Without `play`, of stored ones."""
         wanted = [[(self.key(cell), cell) for cell in design.cells()] for design in designs]
-        groups = defaultdict[str, dict[str, Cell]](dict)
-        for cells in wanted:
-            for key, cell in cells:
-                groups[self.path(cell)][key] = cell
-        known, missing = self._look_up(groups, store, {})
-        names = {cell.experiment.dataset_name for _, cell, _ in missing if cell.experiment.train}
+        distinct = {key: cell for cells in wanted for key, cell in cells}
+        by_path = {self.path(cell): cell for cell in distinct.values()}
+        files = {path: _File(self, store, cell) for path, cell in by_path.items()}
+
+        def look_up(loaded: dict[str, Data]) -> tuple[dict[str, Outcome], dict[str, Cell]]:
+            known = {key: row for file in files.values() for key, row in file.read(loaded).items()}
+            return known, {key: cell for key, cell in distinct.items() if key not in known}
+
+        known, missing = look_up({})
+        names = {cell.experiment.dataset_name for cell in missing.values() if cell.experiment.train}
         if play and names:  # new runs must be on the same copy of the data as the stored ones
-            known, missing = self._look_up(groups, store, {n: load_data(n) for n in names})
+            known, missing = look_up({name: load_data(name) for name in names})
         if play and missing:
-            known |= self._play_all(missing, on or Compute())
+            known |= self._play_all(missing, files, on or Compute())
         rows = [[self.labels(c) | known[k] for k, c in cells if k in known] for cells in wanted]
         return [Evidence(pd.DataFrame(each), self.caption) for each in rows]
 
@@ -70,31 +73,20 @@ class Recipe:
         row = {row["key"]: row for row in rows}.get(self.key(cell))
         return (row, about | row.get("origin", {})) if row else None
 
-    def _look_up(
-        self, groups: dict[str, dict[str, Cell]], store: Store | None, loaded: dict[str, Data]
-    ) -> tuple[dict[str, Outcome], list[_Missing]]:
-        known: dict[str, Outcome] = {}
-        missing = []
-        for group in groups.values():
-            file = _File(self, store, next(iter(group.values()))) if store else None
-            known |= file.read(loaded) if file else {}
-            missing += [(key, cell, file) for key, cell in group.items() if key not in known]
-        return known, missing
-
-    def _play_all(self, missing: list[_Missing], compute: Compute) -> dict[str, Outcome]:
+    def _play_all(
+        self, missing: dict[str, Cell], files: dict[str, "_File"], compute: Compute
+    ) -> dict[str, Outcome]:
         # Seed by seed, so that a stopped study has whole seeds.
-        missing.sort(key=lambda job: (job[1].experiment.run_id, -self.cost(job[1])))
+        keys = sorted(missing, key=lambda k: (missing[k].experiment.run_id, -self.cost(missing[k])))
         cells = [
-            cell._replace(experiment=compute.placed(cell.experiment)) for _, cell, _ in missing
+            missing[k]._replace(experiment=compute.placed(missing[k].experiment)) for k in keys
         ]
         found = {}
         costs = [math.ceil(self.cost(cell)) for cell in cells]  # whole, so that they sum exactly
         with progress(f"Playing {len(cells)} runs", sum(costs), delay=2) as bar:
             for index, outcome in spread(self.play, cells, compute.workers or cpu_count()):
-                key, _, file = missing[index]
-                found[key] = outcome
-                if file:
-                    file.append(key, outcome, cells[index].experiment)
+                found[keys[index]] = outcome
+                files[self.path(cells[index])].append(keys[index], outcome, cells[index].experiment)
                 bar.update(costs[index])
         return found
 
@@ -114,6 +106,7 @@ class _File:
 
     def read(self, loaded: dict[str, Data]) -> dict[str, Outcome]:
         """The stored outcomes, if today's code and data would give them."""
+        self._about = {}
         if not (lines := _json_lines(self._path)):
             return {}
         about, *rows = lines
@@ -123,7 +116,7 @@ class _File:
         data = loaded.get(experiment.dataset_name) or self._store.data_to_check(experiment)
         if experiment.train and data and data.about != about["data"]:
             return self._outdated("it was trained on another copy of the data")
-        if not are_close(about["miniature"], self._miniature()):
+        if not are_close(about["miniature"], self._miniature):
             return self._outdated("the protocol now gives other numbers")
         self._about = about
         for row in rows:
@@ -133,7 +126,7 @@ class _File:
     def append(self, key: str, outcome: Outcome, played: Experiment) -> None:
         if not self._about:
             data = load_data(played.dataset_name) if played.train else None
-            self._about = provenance(played, data) | {"miniature": self._miniature()}
+            self._about = provenance(played, data) | {"miniature": self._miniature}
             del self._about["seed"]
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_text(json.dumps({"format": FORMAT_VERSION, **self._about}))
@@ -144,6 +137,7 @@ class _File:
         with self._path.open("a") as file:  # a line that a kill has cut short spoils no other
             file.write("\n" + json.dumps(row, separators=(",", ":")))
 
+    @cached_property
     def _miniature(self) -> list[float]:
         return np.nan_to_num(self._recipe.miniature(self._cell)).tolist()
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import nbformat
@@ -55,7 +56,10 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
     only_draws = profile == "paper" and not (parameters or options.fresh_since)
     quiet = UNTRAINED + _SHARING_NO_RUNS * (only_draws and options.store_folder(profile).exists())
     loud = tuple(name for name in TRAINING if name not in quiet)
-    with replace(options, out=str(out)).in_environment():
+    with (
+        TemporaryDirectory(prefix="safl-") as rehearsals,
+        replace(options, out=str(out), rehearsals=rehearsals).in_environment(),
+    ):
         if sources.keys().isdisjoint(loud):
             run_each(quiet)
         else:

@@ -1,21 +1,20 @@
 """A notebook's connection to its profile, the stored runs and the figures folder."""
 
 import textwrap
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import pandas as pd
 from IPython.display import display
 from matplotlib.collections import FillBetweenPolyCollection
 
-from safl.analysis.metrics import MOMENTS, TARGETS, Runs, by_setting
+from safl.analysis.metrics import Runs, by_setting, summarize
 from safl.analysis.style import Plot, paper_style
 from safl.errors import unknown
-from safl.runs.dispatch import check
-from safl.runs.record import Run
+from safl.runs.dispatch import Compute, check
 from safl.runs.store import Store
-from safl.runs.sweep import Compute, run_all, stored_runs
+from safl.runs.sweep import run_all, stored_runs
 from safl.studies.claims import CLAIMS
 from safl.studies.designs import Design, Variants
 from safl.studies.evidence import Evidence
@@ -32,16 +31,9 @@ _NO_RUNS = "No run for this is stored."
 
 
 class _Finished(Runs):
-    """Runs that no longer change, so that a notebook's tables and figures share one summary."""
+    """Runs that no longer change, so that a notebook's tables and figures share their summaries."""
 
-    def __init__(self, runs: Iterable[Run]) -> None:
-        super().__init__(runs)
-        self._summary = cache(super().summary)
-
-    def summary(
-        self, targets: Iterable[float] = TARGETS, moments: Iterable[float] = MOMENTS
-    ) -> pd.DataFrame:
-        return self._summary(tuple(targets), tuple(moments)).copy()
+    _summarize = staticmethod(lru_cache(maxsize=1000)(summarize))
 
 
 class Study:
@@ -54,15 +46,13 @@ class Study:
         if profile not in PROFILES:
             raise unknown("profile", str(profile), PROFILES)
         self.name, self.profile = name, profile
-        self._options = Options.from_environment()
-        self._compute = Compute(self._options.workers, device=self._options.device)
+        options = self._options = Options.from_environment()
+        self._compute = Compute(options.workers, None, options.device, options.rehearsals)
         # Only `safl reproduce` may replace the committed figures, and not a reader's edits.
-        self._out = self._options.out_folder("drafts" if profile == "paper" else profile)
+        self._out = options.out_folder("drafts" if profile == "paper" else profile)
         self._out.mkdir(parents=True, exist_ok=True)
         self._store = Store(
-            self._options.store_folder(profile),
-            self._options.fresh_since,
-            precious=profile == "paper",
+            options.store_folder(profile), options.fresh_since, precious=profile == "paper"
         )
 
     def plan(self, design: str, **parameters: Any) -> Any:
@@ -79,10 +69,10 @@ class Study:
         cheap = [each for each in everything if not each.train and each.runtime == "virtual"]
         costly = [each for each in everything if each.train or each.runtime != "virtual"]
         if self._options.stored_only:
-            found = stored_runs(costly, self._store)
+            found = stored_runs(costly, self._store, self._compute)
         else:
             found = run_all(costly, self._store, self._compute._replace(ray_address=ray_address))
-        runs = {run.experiment: run for run in [*found, *run_all(cheap, None)]}
+        runs = {run.experiment: run for run in [*found, *run_all(cheap, None, self._compute)]}
         return [_Finished(runs[each] for each in chosen if each in runs) for chosen in wanted]
 
     def outcomes(self, *designs: SafaDesign | Contest) -> list[Evidence]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from safl.errors import SaflError, unknown
@@ -29,6 +30,10 @@ STUDIES = (
 _MOST_EXAMPLES = 5_000_000  # a few minutes on two cores
 # Of the mean gap along a curve: in accuracy, and in loss as a share of the stored one's mean.
 _ACCURACY_GAP, _LOSS_GAP = 0.03, 0.2
+# In an outcome. All else follows from the times.
+_LEARNT = {"accuracies": "accuracy", "losses": "loss"}
+_LEARNT |= {"best_accuracy": "best accuracy", "best_loss": "best loss"}
+_UNSTEADY = ("worst_class_accuracy", "is_lossy")  # they vary with rounding, and with the copy
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Comparison:
     @property
     def limits(self) -> pd.Series:
         means = self.curves["stored"].groupby(level=0).mean()
-        return (_LOSS_GAP * means).where(means.index == "loss", _ACCURACY_GAP)
+        return (_LOSS_GAP * means).where(means.index.str.endswith("loss"), _ACCURACY_GAP)
 
     @property
     def agrees(self) -> bool:
@@ -55,7 +60,7 @@ class Comparison:
     def __str__(self) -> str:
         lines = [f"Stored by: {self.origin['hardware']}; torch {self.origin['versions']['torch']}."]
         lines += ["Your copy of the data is another one; see docs/data.md."] * (not self.same_data)
-        lines += [f"Times: {'the same' if self.same_times else 'different'}."]
+        lines += [f"Times and counts: {'the same' if self.same_times else 'different'}."]
         lines += [
             f"{metric.capitalize()}: ends at {curve['stored'].iloc[-1]:.4g} in the store and "
             f"{curve['retrained'].iloc[-1]:.4g} here; the mean gap is {self.gaps[metric]:.2g}, "
@@ -96,10 +101,10 @@ def _whole(stored: Run, experiment: Experiment) -> Comparison:
 
 def _outcome(stored: Outcome, origin: dict[str, Any], play: Any, cell: Any) -> Comparison:
     again = play(cell)
-    same_times = all(stored.get(key) == again.get(key) for key in ("times", "round_seconds"))
-    keys = {"accuracy": "accuracies", "loss": "losses"}
+    same_times = all(stored.get(key) == again[key] for key in again.keys() - {*_LEARNT, *_UNSTEADY})
     curves = (
-        {name: each[key] for name, key in keys.items() if key in each} for each in (stored, again)
+        {name: np.atleast_1d(each[key]) for key, name in _LEARNT.items() if key in each}
+        for each in (stored, again)
     )
     return _compared(cell.experiment, origin, same_times, *curves)
 

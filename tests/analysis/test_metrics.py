@@ -8,8 +8,10 @@ from safl.analysis.metrics import (
     Runs,
     accuracy_at,
     by_client,
+    in_force,
     jain_index,
     over_seeds,
+    spent_by,
     time_to_accuracy,
 )
 
@@ -44,6 +46,16 @@ def test_times_count_from_the_end_of_round_one(run):
     assert time_to_accuracy(run.rounds, 0.5) == 1
     assert math.isnan(time_to_accuracy(run.rounds, 0.9))
     assert [accuracy_at(run.rounds, seconds) for seconds in (0, 1.4, 99)] == [0.2, 0.5, 0.6]
+
+
+def test_a_value_stays_in_force_until_the_next_is_measured():
+    found = in_force([1, 2, 3], [0.2, math.nan, 0.7], [0.5, 1, 2.5, 9])
+    assert found.tolist() == pytest.approx([math.nan, 0.2, 0.2, 0.7], nan_ok=True)
+
+
+def test_work_and_transfers_count_up_to_each_moment(run):
+    seconds, transfers = spent_by(run, [0.5, 2, 5])
+    assert (seconds.tolist(), transfers.tolist()) == ([1, 4, 8], [2, 5, 10])
 
 
 def test_worked_summary(run):

@@ -7,8 +7,9 @@ import torch
 import safl
 from safl.learning.client import Clients
 from safl.learning.data import load_data
+from safl.runs.dispatch import Compute
 from safl.runs.store import Store
-from safl.runs.sweep import Compute, run_all, stored_runs
+from safl.runs.sweep import run_all, stored_runs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

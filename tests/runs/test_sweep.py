@@ -14,10 +14,10 @@ from torch.optim.sgd import sgd
 
 import safl
 from safl.learning import descent
-from safl.runs import dispatch
+from safl.runs import dispatch, jobs
 from safl.runs.fingerprint import _remembered_outcome
 from safl.runs.store import Store
-from safl.runs.sweep import stored_runs
+from safl.runs.sweep import run_all, stored_runs
 from tests.helpers import still_running, wait_until
 
 
@@ -37,6 +37,16 @@ def trainings(monkeypatch):
 
 def same_tables(first, second):
     return first.rounds.equals(second.rounds) and first.updates.equals(second.updates)
+
+
+def test_a_shared_rehearsal_is_played_once_and_gives_the_same_tables(tmp_path, monkeypatch):
+    first = safl.Experiment(train=False, number_slow=2, num_server_rounds=3)
+    wanted, sharing = [first, first.replace(run_id=2)], dispatch.Compute(rehearsals=str(tmp_path))
+    alone = run_all(wanted, None)
+    run_all(wanted, None, sharing)
+    monkeypatch.delattr(jobs, "play_virtually")
+    assert all(map(same_tables, alone, run_all(wanted, None, sharing)))
+    assert not same_tables(*alone)
 
 
 def test_workers_change_neither_tables_nor_weights(tiny):

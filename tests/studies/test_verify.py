@@ -48,11 +48,20 @@ def test_a_flattered_run_is_caught(store, column, factor):
     assert verdict(store, "preprint") == 2
 
 
-@pytest.mark.parametrize("forge", [lambda losses: losses[:-1], lambda losses: [0.0] * len(losses)])
-def test_a_flattered_outcome_is_caught(store, forge):
+@pytest.mark.parametrize(
+    ("key", "forge"),
+    [
+        ("losses", lambda losses: losses[:-1]),
+        ("losses", lambda losses: [0.0] * len(losses)),
+        ("best_accuracy", lambda accuracy: accuracy + 0.04),
+        ("best_loss", lambda loss: 0.8 * loss),
+        ("futility", lambda share: share - 0.001),
+    ],
+)
+def test_a_flattered_outcome_is_caught(store, key, forge):
     (file,) = store.glob("safa/*.jsonl")
     about, row = map(json.loads, file.read_text().splitlines())
-    file.write_text(f"{json.dumps(about)}\n{json.dumps(row | {'losses': forge(row['losses'])})}")
+    file.write_text(f"{json.dumps(about)}\n{json.dumps(row | {key: forge(row[key])})}")
     assert verdict(store, "SAFA-lag") == 2
 
 

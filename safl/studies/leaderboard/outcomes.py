@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from safl.analysis.metrics import seconds_at_work
+from safl.analysis.metrics import spent_by
 from safl.experiment import Experiment
 from safl.learning.data import load_data, slug
 from safl.own_code import short_name
@@ -23,17 +23,14 @@ _EVERY_TROUBLE = {name: value for each in SCENARIOS.values() for name, value in 
 def play_cell(cell: Cell) -> Outcome:
     data = load_data(cell.experiment.dataset_name)
     run = as_run(cell.experiment, data, play_virtually(Work(cell.experiment, data)))
-    measured, tasks = run.rounds.dropna(subset="accuracy"), run.updates
-    times = measured["time"].to_numpy()[:, None]
-    sent, worked = tasks["sent_at"].to_numpy(), seconds_at_work(run).to_numpy()
-    returned = tasks["arrived_at"].where(tasks["outcome"] != "crashed").to_numpy()
-    transfers = (sent < times).sum(1) + (returned <= times).sum(1)
+    measured = run.rounds.dropna(subset="accuracy")
+    worked, transfers = spent_by(run, measured["time"])
     last: Any = next(reversed(run.evaluate_metrics_serverapp.values()), {})
     return to_six_digits(
         {
             "times": measured["time"].tolist(),
             "accuracies": measured["accuracy"].tolist(),
-            "work_seconds": np.clip(times - sent, 0, worked).sum(1).round(1).tolist(),
+            "work_seconds": worked.round(1).tolist(),
             "megabytes": (transfers * run.arrays.count_bytes() / 1e6).round(1).tolist(),
             "worst_class_accuracy": last.get("worst_class_accuracy", 0),
             "is_lossy": data.about["lossy"],

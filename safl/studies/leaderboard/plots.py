@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 
-from safl.analysis.metrics import Runs
+from safl.analysis.metrics import Runs, in_force
 from safl.analysis.style import (
     COLOURS,
     LABELS,
@@ -32,7 +32,7 @@ def curves(runs: Evidence) -> Plot:
     lines: dict[str, Any] = groups | {f: [f] for f in table["family"] if f.startswith("Yours")}
     keys = ["scenario", "contender", "run_id"]
     points = pd.concat(
-        _in_force(run).assign(line=line)
+        _curve(run).assign(line=line)
         for line, families in lines.items()
         for run in best_in_hindsight(table, families)[keys].merge(runs.table).itertuples()
     ).reset_index(drop=True)
@@ -48,11 +48,10 @@ def curves(runs: Evidence) -> Plot:
     return Plot(figure, points[["scenario", "line", "contender", "run_id", "time", "accuracy"]])
 
 
-def _in_force(run: Any) -> pd.DataFrame:
+def _curve(run: Any) -> pd.DataFrame:
     moments = np.linspace(0, run.max_seconds, _MOMENTS)
-    latest = np.searchsorted(run.times, moments, side="right")
     labels = {name: getattr(run, name) for name in ("scenario", "contender", "run_id")}
-    accuracy = np.array([np.nan, *run.accuracies])[latest]
+    accuracy = in_force(run.times, run.accuracies, moments)
     return pd.DataFrame({**labels, "time": moments, "accuracy": accuracy})
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from safl.analysis.intervals import geometric, margin
+from safl.analysis.metrics import first_reached, in_force
 from safl.studies.evidence import Evidence
 from safl.studies.leaderboard.design import ABLATED, OURS, RIVALS, UNHURRIED, UNSTEADY
 
@@ -24,17 +25,18 @@ def by_run(runs: Evidence) -> pd.DataFrame:
 
 
 def _measures(run: Any) -> dict[str, float]:
-    times, accuracies = np.array([0, *run.times]), np.array([0, *run.accuracies])
-    hits = np.flatnonzero(accuracies >= run.target - 1e-9)
-    at = hits[0] if len(hits) else -1
+    times, accuracies = [0, *run.times], [0, *run.accuracies]
+    seconds = first_reached(times, accuracies, run.target)
+    reached = not math.isnan(seconds)
+    until = seconds if reached else math.inf
     return {
-        "reached": bool(len(hits)),
-        "seconds_to_target": times[at] if len(hits) else run.max_seconds,
-        "accuracy_at_a_third": accuracies[~(times > run.max_seconds / 3)][-1],
+        "reached": reached,
+        "seconds_to_target": seconds if reached else run.max_seconds,
+        "accuracy_at_a_third": in_force(times, accuracies, run.max_seconds / 3),
         "final_accuracy": accuracies[-1],
-        "best_accuracy": accuracies.max(),
-        "client_seconds_to_target": [math.nan, *run.work_seconds][at],
-        "megabytes_to_target": [math.nan, *run.megabytes][at],
+        "best_accuracy": max(accuracies),
+        "client_seconds_to_target": in_force(run.times, run.work_seconds, until),
+        "megabytes_to_target": in_force(run.times, run.megabytes, until),
     }
 
 
