@@ -67,7 +67,7 @@ def what_changed(
 ) -> str | None:
     """Why a run is outdated, if it is. With no data at hand, its recorded data stands."""
     stored = provenance.get("fingerprint")
-    if stored is None or stored["schedule"] != current["schedule"]:
+    if not stored or stored["schedule"] != current["schedule"]:
         return "the schedule has changed"
     if data and data.about["fingerprint"] != provenance["data"]["fingerprint"]:
         return "it was trained on another copy of the data"

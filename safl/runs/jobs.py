@@ -17,7 +17,6 @@ from joblib import cpu_count
 from safl import own_code
 from safl.errors import SaflError
 from safl.experiment import Experiment
-from safl.files import atomic_file
 from safl.learning.data import Data
 from safl.processes import spread
 from safl.runs.assembly import Work, play_virtually
@@ -157,11 +156,11 @@ def plan(experiments: list[Experiment], store: Store | None, compute: Compute) -
 
 
 def _rehearse(shared: str | None, experiment: Experiment) -> SemiAsyncResult:
+    """`shared` lasts for one command, so neither other code nor another user wrote its files."""
     if not shared:
         return play_virtually(Work(experiment))
     path = Path(shared, settings_digest(experiment))
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            with atomic_file(path) as file:
-                pickle.dump(play_virtually(Work(experiment)), file)
+            path.write_bytes(pickle.dumps(play_virtually(Work(experiment))))
     return pickle.loads(path.read_bytes())

@@ -157,8 +157,15 @@ def test_a_cached_download_outdates_precious_runs_only_when_others_must_join_the
         safl.sweep(first, run_id=[1, 2], store=Store(tmp_path, precious=True))
 
 
-def test_a_failed_measurement_is_not_reused(tiny, tmp_path):
+def test_a_run_saved_with_no_fingerprint_is_played_again(tiny, tmp_path):
     (run,) = safl.sweep(tiny.replace(train=False), store=None)
+    Store(tmp_path).save(run)
+    (again,) = safl.sweep(run.experiment, store=tmp_path)
+    assert again.provenance["finished_at"] > run.provenance["finished_at"]
+
+
+def test_a_failed_measurement_is_not_reused(tiny, tmp_path):
+    (run,) = safl.sweep(tiny.replace(train=False), store=tmp_path)
     store, run.experiment = Store(tmp_path), run.experiment.replace(runtime="ray")
     store.save(run)
     assert store.find(run.experiment, run.provenance["fingerprint"])
