@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from safl.runs.fingerprint import fingerprint, order_digest
 from safl.runs.limits import check_tables, expected_tasks
 from safl.runs.progress import progress
 from safl.runs.record import Run, as_run
-from safl.runs.store import Store, settings_digest
+from safl.runs.store import Store
 from safl.server.tables import LEARNING_COLUMNS, SemiAsyncResult
 from safl.strategies.catalog import AVERAGING
 
@@ -146,10 +147,9 @@ def plan(experiments: list[Experiment], store: Store | None, compute: Compute) -
     with progress("Scheduling", len(experiments), delay=2) as bar:
         for index, schedule in spread(rehearse, experiments, workers):
             experiment = experiments[index]
-            is_compared = store or experiment.train  # with a stored run, or with a twin
-            job = Job(
-                experiment, schedule, fingerprint(experiment, schedule) if is_compared else {}
-            )
+            job = Job(experiment, schedule, {})
+            if store or experiment.train:  # or there is no stored run or twin to compare it with
+                job.fingerprint = fingerprint(experiment, schedule)
             job.run = store.find(experiment, job.fingerprint) if store else None
             bar.update()
             yield job
@@ -159,7 +159,7 @@ def _rehearse(shared: str | None, experiment: Experiment) -> SemiAsyncResult:
     """`shared` lasts for one command, so neither other code nor another user wrote its files."""
     if not shared:
         return play_virtually(Work(experiment))
-    path = Path(shared, settings_digest(experiment))
+    path = Path(shared, sha256(json.dumps(experiment.settings()).encode()).hexdigest())
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             path.write_bytes(pickle.dumps(play_virtually(Work(experiment))))

@@ -131,10 +131,10 @@ class FedSaSync(FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if not (valid := [reply for reply in replies if reply.has_content()]):
             return None, None
-        merged, contents = self._merge(server_round, valid), [reply.content for reply in valid]
-        return merged, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+        model, contents = self._next_model(server_round, valid), [reply.content for reply in valid]
+        return model, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
 
-    def _merge(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
+    def _next_model(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
         folded, self._folded = self._folded, None
         whole = [reply for reply in replies if not folded or only(reply, ArrayRecord)]
         models = [only(reply, ArrayRecord) for reply in whole]
@@ -143,8 +143,8 @@ class FedSaSync(FedAvg):
 
     @property
     def can_fold(self) -> bool:
-        kind = type(self)
-        return kind.aggregate_train is FedSaSync.aggregate_train and kind._merge is FedSaSync._merge
+        merging = ("aggregate_train", "_next_model")
+        return all(getattr(type(self), name) is getattr(FedSaSync, name) for name in merging)
 
     def fold(self, reply: Message, server_round: int) -> None:
         """Add the reply's model to this round's mean now, and free its memory."""

@@ -45,7 +45,7 @@ class Local(Synchronous):
     def staleness_weight(self, staleness: int) -> float:
         return 1.0
 
-    def _merge(self, server_round: int, replies: list[Message]) -> ArrayRecord:
+    def _next_model(self, server_round: int, replies: list[Message]) -> ArrayRecord:
         for reply in replies:
             self.models[reply.metadata.src_node_id] = only(reply, ArrayRecord)
             self.examples[reply.metadata.src_node_id] = metric_in(reply, self.weighted_by_key)

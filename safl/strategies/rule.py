@@ -80,7 +80,7 @@ class UpdateRule(KeepingModels):
         self._keep_model(server_round, arrays)
         return super().configure_train(server_round, arrays, config, grid)
 
-    def _merge(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
+    def _next_model(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
         current, trained = self._models[server_round], [only(r, ArrayRecord) for r in replies]
         if trained[0] and not current:
             raise SaflError(f"{type(self).__name__} needs initial arrays, and was given none.")

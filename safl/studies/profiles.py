@@ -83,11 +83,8 @@ def _paper() -> dict[str, Any]:
         ),
         "schedule": schedule,
         # Ray's start-up is over before the clock starts.
-        "overhead": Design(
-            ARTICLE.replace(train=False, startup_seconds=0),
-            degrees=(8, 12, 16, 18),
-            slow_fractions=(0, 0.2),
-            runtimes=("ray",),
+        "overhead": replace(
+            article, base=ARTICLE.replace(train=False, startup_seconds=0), runtimes=("ray",)
         ),
         # A task must outlast the start of its process, which on shared cores can take 2 s.
         "fidelity": Design(
