@@ -47,7 +47,9 @@ class Study:
             raise unknown("profile", str(profile), PROFILES)
         self.name, self.profile = name, profile
         options = self._options = Options.from_environment()
-        self._compute = Compute(options.workers, None, options.device, options.rehearsals)
+        self._compute = Compute(
+            options.workers, device=options.device, rehearsals=options.rehearsals
+        )
         # Only `safl reproduce` may replace the committed figures, and not a reader's edits.
         self._out = options.out_folder("drafts" if profile == "paper" else profile)
         self._out.mkdir(parents=True, exist_ok=True)
