@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from safl.lazy import submodule
 from safl.privacy import turn_off_telemetry
 
 turn_off_telemetry()
@@ -77,7 +78,7 @@ __all__ = list(_MODULES)
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
-        raise AttributeError(f"module 'safl' has no attribute {name!r}")
+        return submodule(__name__, name)
     return getattr(import_module(f"safl.{_MODULES[name]}"), name)
 
 

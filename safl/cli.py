@@ -77,17 +77,20 @@ def _count(text: str) -> int:
 
 
 def _run(parsed: argparse.Namespace) -> None:
+    from safl.runs.limits import expected_tasks
     from safl.runs.progress import progress
     from safl.runs.runner import run
     from safl.settings_input import experiment_from
 
+    sys.path.append(str(Path.cwd()))  # for the user's own modules
     experiment = experiment_from(parsed.words)
-    if experiment.own_code:
-        sys.path.append(str(Path.cwd()))
-    with progress("Running", experiment.num_server_rounds, delay=1) as bar:
+    rounds = math.ceil(expected_tasks(experiment) / experiment.degree)
+    with progress("Running", min(rounds, experiment.num_server_rounds), delay=1) as bar:
         options = {"overwrite": parsed.overwrite, "ray_address": parsed.ray_address}
-        result = run(experiment, out=parsed.out, on_round=bar.update, **options)
-        bar.n = len(result.rounds)
+        result = run(
+            experiment, out=parsed.out, on_round=lambda: bar.update(bar.n < bar.total), **options
+        )
+        bar.n = bar.total
     print(f"{len(result.rounds)} rounds ({result.stop_reason}); data: {result.data_title}.")
     for last in result.rounds.tail(1).itertuples():
         learnt = (
@@ -105,6 +108,7 @@ def _reproduce(parsed: argparse.Namespace) -> None:
     from safl.studies.options import Options
     from safl.studies.reproduce import reproduce
 
+    sys.path.append(str(Path.cwd()))  # as in a notebook's kernel
     names = [_as_name(word) for word in parsed.words if "=" not in word]
     pairs = key_values([word for word in parsed.words if "=" in word])
     parameters = {key.replace("-", "_"): value for key, value in pairs}

@@ -1,48 +1,97 @@
 """One run's settings, checked against each other."""
 
+import hashlib
+import inspect
 import json
+from collections.abc import Collection
 from typing import Any, Self, get_args
 
-from pydantic import ValidationError, field_serializer, field_validator, model_validator
+from pydantic import (
+    PrivateAttr,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from safl import own_code
 from safl.errors import SaflError, unknown
 from safl.learning import catalog
 from safl.learning.catalog import DatasetSpec
 from safl.learning.data import spec_of
-from safl.settings import Settings
+from safl.settings import USUAL_TIMEOUT, Settings
 from safl.staleness import RULES
-from safl.strategies.catalog import CHOOSING_DEGREE, STRATEGIES, WAITING_FOR_ALL, WAITING_FOR_DEGREE
-from safl.strategies.sampling import quota, sample_size
+from safl.strategies.catalog import STRATEGIES, built_in, own_keywords
+from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.sampling import sample_size
 
 BASE_SEED = 42
 _INPUT_ONLY = {"fraction_slow", "fleet_file"}  # each sets another, which is the one stored
+# Every strategy is given these, and the others only if its class names them as keywords.
+OF_THE_LOOP = (
+    *("semiasync_deg", "polling_interval", "staleness_decay", "max_staleness", "lag_tolerance"),
+    *("round_deadline", "max_seconds", "evaluate_every", "evaluation_interval"),
+    *("fraction_train", "min_train_nodes", "fraction_evaluate"),
+)
+OF_SOME_STRATEGIES = ("server_learning_rate", "memory", "synchronous", "proximal_mu")
+_STALENESS_VALUES_PER_CLIENT = 100
 
 
 class Experiment(Settings):
     """One run's settings; docs/settings.md lists them."""
 
+    _recorded: dict[str, Any] = PrivateAttr({})  # the settings of a run that it comes from
+    _carried: dict[str, Any] = PrivateAttr({})  # code by its reference, from another process
+
     def __init__(self, **settings: Any) -> None:
+        given = by_field_name(settings.items())
+        defaults = _defaults_of_strategy(given["name"]) if "name" in given else {}
+        self._validate(defaults | given)
+        self.model_fields_set.intersection_update(given)
+
+    def _validate(self, settings: dict[str, Any]) -> None:
         try:
-            super().__init__(**by_field_name(settings.items()))
+            super().__init__(**settings)
         except ValidationError as error:
             raise SaflError(_explain(error)) from None
 
     def replace(self, **changes: Any) -> "Experiment":
         """A copy with `changes`. Defaults that follow from other settings follow them again."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
-        return Experiment(**overruled(given, by_field_name(changes.items())))
+        copy = Experiment(**overruled(given, by_field_name(changes.items())))
+        copy._recorded, copy._carried = self._recorded, self._carried
+        return copy
+
+    def as_recorded(self) -> "Experiment":
+        """For a run. It can be repeated even if it had no use for a setting of its sweep."""
+        copy = self.model_copy()
+        copy._recorded = dict(self)
+        return copy
+
+    def asked_for(self) -> set[str]:
+        """The settings that were given, but for those that a recorded run had as well."""
+        recorded = self._recorded
+        return {n for n in self.model_fields_set if recorded.get(n, ...) != getattr(self, n)}
 
     def settings(self) -> dict[str, Any]:
         """Every setting as plain data, by its kebab-case name."""
         values = self.model_dump(mode="json", exclude=_INPUT_ONLY)
         return {kebab(name): value for name, value in values.items()}
 
+    def digest(self, without: Collection[str] = ()) -> str:
+        """Defaults are left out, so a setting that a later release adds moves no stored run."""
+        settings = self.settings().items()
+        chosen = {key: v for key, v in settings if v != PLAIN_DEFAULTS[key] and key not in without}
+        return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:10]
+
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "Experiment":
-        """The inverse of `settings`. It opens no file, so the settings may be someone else's."""
+        """The inverse of `settings`. It opens and imports nothing, so they may be a stranger's."""
         settings = by_field_name(settings.items())
-        return cls(**{name: value for name, value in settings.items() if name not in _INPUT_ONLY})
+        opened = cls.__new__(cls)
+        opened._validate({n: value for n, value in settings.items() if n not in _INPUT_ONLY})
+        opened._recorded = dict(opened)
+        return opened
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Experiment) and self.settings() == other.settings()
@@ -64,11 +113,34 @@ class Experiment(Settings):
     @property
     def degree(self) -> int:
         """The fewest replies that end a round: all for FedAvg, and its quota for SAFA."""
-        if self.name == "SAFA":
-            return quota(self.num_clients, self.fraction_train)
-        if self.name in ("FedAsync", *CHOOSING_DEGREE):
-            return 1
-        return self.num_clients if self.name in WAITING_FOR_ALL else self.semiasync_deg
+        return self.fixed_degree or self.semiasync_deg
+
+    @property
+    def fixed_degree(self) -> int | None:
+        """Of a strategy that has no M to choose. No code of a stored run is imported to ask."""
+        if self._recorded and self.name in self.own_code and not self._is_at_hand(self.name):
+            return None
+        return self.strategy.fixed_degree(self.num_clients, self.fraction_train)
+
+    @property
+    def strategy(self) -> type[FedSaSync]:
+        return _strategy_class(self.resolved(self.name))
+
+    def resolved(self, code: Any) -> Any:
+        """The object that a `module:name` stands for. Anything else stays as it is."""
+        if not own_code.is_reference(code):
+            return code
+        return self._carried[code] if code in self._carried else own_code.resolve(code)
+
+    def _is_at_hand(self, code: Any) -> bool:
+        return code in self._carried or own_code.is_at_hand(code)
+
+    def __getstate__(self) -> dict[Any, Any]:
+        """Another process gets the code that this one has, and not what it would import."""
+        named = filter(own_code.is_reference, self.own_code)
+        carried = {code: self.resolved(code) for code in named if self._is_at_hand(code)}
+        private = {"_recorded": self._recorded, "_carried": carried}
+        return super().__getstate__() | {"__pydantic_private__": private}
 
     @property
     def dataset(self) -> DatasetSpec:
@@ -87,6 +159,12 @@ class Experiment(Settings):
         given = (self.name, self.model)
         return [code for code in given if callable(code) or own_code.is_reference(code)]
 
+    @property
+    def own_objects(self) -> list[Any]:
+        """Those, imported, and any staleness function."""
+        functions = filter(callable, [self.staleness_decay])
+        return [*map(self.resolved, self.own_code), *functions]
+
     @field_validator("data_distribution", "runtime", "memory", mode="before")
     @classmethod
     def _known_choice(cls, value: Any, info: Any) -> str:
@@ -98,11 +176,8 @@ class Experiment(Settings):
     def _known_or_own(cls, value: Any, info: Any) -> Any:
         if value is None or callable(value) or own_code.is_reference(value):
             return value
-        if info.field_name == "model":
-            return _choice("model", value, catalog.MODELS)
-        if hasattr(value, "aggregate_train"):
-            raise SaflError("name takes a strategy's class, as each run needs a new instance.")
-        return _choice("name", value, STRATEGIES)
+        is_model = info.field_name == "model"
+        return _choice("model", value, catalog.MODELS) if is_model else _checked_name(value)
 
     @field_validator("dataset_name", mode="before")
     @classmethod
@@ -126,7 +201,8 @@ class Experiment(Settings):
         """A function is stored by its values, so a changed rule is a changed setting."""
         if not callable(decay):
             return decay
-        return [float(decay(staleness)) for staleness in range(self.num_server_rounds)]
+        count = min(self.num_server_rounds, _STALENESS_VALUES_PER_CLIENT * self.num_clients)
+        return [float(decay(staleness)) for staleness in range(count)]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -142,7 +218,10 @@ class Experiment(Settings):
         return self
 
     def _check_degree(self) -> None:
-        if self.name not in WAITING_FOR_DEGREE and not self.synchronous:
+        if self.name not in STRATEGIES or self.fixed_degree:
+            return
+        is_synchronous = self.synchronous and "synchronous" in own_keywords(self.strategy)
+        if self.strategy.asynchronous and not is_synchronous:
             return  # a client can reply more than once in an asynchronous round
         clients = self.num_clients
         sampled = sample_size(clients, self.fraction_train, self.min_train_nodes)
@@ -188,7 +267,40 @@ class Experiment(Settings):
             )
 
 
+def _strategy_class(name: Any) -> type[FedSaSync]:
+    kind = built_in(name) if isinstance(name, str) else name
+    if not (isinstance(kind, type) and issubclass(kind, FedSaSync)):
+        raise SaflError(
+            f"name must be a subclass of safl.UpdateRule or safl.FedSaSync, and "
+            f"{own_code.short_name(name)} is not."
+        )
+    return kind
+
+
+def _defaults_of_strategy(name: Any) -> dict[str, Any]:
+    """A setting whose default is None is left to the strategy anyway."""
+    if not own_code.is_reference(name) and not callable(name):
+        name = _checked_name(name)
+    kind = _strategy_class(own_code.resolve(name) if own_code.is_reference(name) else name)
+    return {
+        setting: default
+        for setting, default in own_keywords(kind).items()
+        if setting in (*OF_THE_LOOP, *OF_SOME_STRATEGIES) and setting not in kind.unused
+        if default not in (None, inspect.Parameter.empty)
+        if Experiment.model_fields[setting].default is not None or setting == "max_seconds"
+    }
+
+
+def _checked_name(name: Any) -> str:
+    if hasattr(name, "aggregate_train"):
+        raise SaflError("name takes a strategy's class, as each run needs a new instance.")
+    return _choice("name", name, STRATEGIES)
+
+
 def _choice(setting: str, value: Any, choices: Any) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+
     def plain(word: Any) -> str:
         return "".join(filter(str.isalnum, str(word).lower()))
 
@@ -199,6 +311,10 @@ def _choice(setting: str, value: Any, choices: Any) -> str:
 
 def kebab(name: str) -> str:
     return name.replace("_", "-")
+
+
+PLAIN_DEFAULTS = {kebab(name): field.default for name, field in Experiment.model_fields.items()}
+PLAIN_DEFAULTS |= {"fleet-seconds": None, "timeout": USUAL_TIMEOUT}
 
 
 def by_field_name(pairs: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+from filelock import FileLock, Timeout
 
 _PACKAGE = Path(__file__).parent
 _IN_WHEEL = (_PACKAGE / "bundled").is_dir()
@@ -56,4 +57,31 @@ def atomic_folder(target: Path, replace: bool) -> Iterator[Path]:
             if not target.is_dir():  # otherwise another process finished the same work first
                 raise
     finally:
+        _keep_what_is_not_replaced(scratch / "old", target)
         shutil.rmtree(scratch)
+
+
+def _keep_what_is_not_replaced(old: Path, target: Path) -> None:
+    """Such as a user's notes or, if the new folder never got there, everything."""
+    for path in old.glob("*"):
+        target.mkdir(exist_ok=True)
+        if not (target / path.name).exists():
+            path.rename(target / path.name)
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[bool]:
+    """Yields whether this process now has the folder to itself. A kill frees it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        with suppress(OSError):  # Windows cannot remove an open file
+            (folder / ".lock").unlink()
+        lock.release()

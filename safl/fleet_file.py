@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from statistics import median
 from unicodedata import normalize
@@ -37,7 +37,9 @@ def read_fleet(path: Path, node_poll_seconds: float = 0.0) -> dict[str, tuple[fl
             raise SaflError(f"{path} is over {MAX_BYTES:,} bytes. Keep a sample of its tasks.")
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise SaflError(f"Could not read the fleet file {path}: {error.strerror}.") from None
+        raise SaflError(
+            f"Could not read the fleet file {path.absolute()}: {error.strerror}."
+        ) from None
     except UnicodeDecodeError:
         raise SaflError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
     try:
@@ -83,9 +85,8 @@ def _rows(text: str) -> tuple[str, dict[int, Row]]:
 def _below(header: list[str], lines: list[str], start: int, separator: str) -> dict[int, Row]:
     if repeated := [name for name in ("client", "seconds") if header.count(name) > 1]:
         raise SaflError(f"row {start} has two columns named `{repeated[0]}`.")
-    reader, rows = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True), {}
-    for cells in map(_cells, reader):
-        line = start + reader.line_num
+    rows = {}
+    for line, cells in _records(lines, start, separator):
         if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
             continue
         if any(cells[len(header) :]) or (header[-1] == "" and any(cells[header.index("", 1) :])):
@@ -95,6 +96,20 @@ def _below(header: list[str], lines: list[str], start: int, separator: str) -> d
             )
         rows[line] = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
     return rows
+
+
+def _records(lines: list[str], start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line on which it begins. A stray quote would swallow the rows below it."""
+    read = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    reader, first = read(lines[start:]), start
+    try:
+        for cells in reader:
+            if (end := start + reader.line_num) > first + 1:
+                next(read(lines[first:end], strict=True))
+            yield first + 1, _cells(cells)
+            first = end
+    except csv.Error:
+        raise SaflError(f'row {first + 1} opens a quote (") that it does not close.') from None
 
 
 def _cells(row: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 from datasets import Dataset
 from flwr_datasets.partitioner import IidPartitioner, Partitioner
 
-from safl.errors import SaflError
+from safl.errors import SaflError, unknown
 from safl.learning.splits import Rows, dirichlet_rows
 
 __all__ = ["DirichletPartitioner", "IidPartitioner"]
@@ -48,7 +48,17 @@ class DirichletPartitioner(Partitioner):
 
     @cached_property
     def _rows(self) -> list[Rows]:
-        labels = np.array(self.dataset[self._partition_by][:])
+        if (column := self._partition_by) not in self.dataset.column_names:
+            raise unknown("column", column, self.dataset.column_names)
+        values = self.dataset[column][:]
+        if not all(
+            isinstance(v, int | str) or (isinstance(v, float) and v.is_integer()) for v in values
+        ):
+            raise SaflError(
+                f"A Dirichlet split needs one class for each row, and {column!r} has several, a "
+                "quantity or none. Add a column with one class, such as the first, and split by it."
+            )
+        labels = np.array(values)
         return dirichlet_rows(
             labels, self._num_partitions, self._alpha, self._min_partition_size, self._seed
         )

@@ -2,11 +2,13 @@
 
 import math
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -18,6 +20,8 @@ _IDLE_SECONDS = 300
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 # Or glibc returns each batch's memory to the system, and the next batch faults it in again.
 _KEEP_MEMORY = dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(2**28))
+# A pool with another environment replaces the running one.
+_generation = {"SAFL_WORKERS_SINCE": str(time.time())}
 
 
 def worker_pool(workers: int) -> Executor:
@@ -27,8 +31,16 @@ def worker_pool(workers: int) -> Executor:
         timeout=_IDLE_SECONDS,
         initializer=_prepare_worker,
         initargs=(os.getpid(),),
-        env=_ONE_THREAD | _KEEP_MEMORY,
+        env=_ONE_THREAD | _KEEP_MEMORY | _generation,
     )
+
+
+def forget_edited(modules: Iterable[str]) -> None:
+    """Have new workers replace those that may hold an earlier text of one of these modules."""
+    files = filter(None, (getattr(sys.modules[name], "__file__", None) for name in modules))
+    edits = [Path(file).stat().st_mtime for file in files if Path(file).exists()]
+    if max(edits, default=0) > float(_generation["SAFL_WORKERS_SINCE"]):
+        _generation["SAFL_WORKERS_SINCE"] = str(time.time())
 
 
 def spread(

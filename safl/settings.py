@@ -9,8 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from safl.fleet_file import FleetSeconds, read_fleet
 from safl.learning.catalog import CIFAR10, defaults_of
-from safl.strategies.catalog import DECAYING, STRATEGIES
+from safl.server.loop import MAX_ROUNDS
+from safl.strategies.catalog import STRATEGIES
 from safl.strategies.sampling import sample_size
+
+USUAL_TIMEOUT = 3600.0  # Flower's
 
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -22,6 +25,17 @@ Decay = str | tuple[Annotated[float, Field(ge=0)], ...] | Callable[[int], float]
 def _half_of_a_sample(known: dict[str, Any]) -> int:
     size = sample_size(known["num_clients"], known["fraction_train"], known["min_train_nodes"])
     return math.ceil(size / 2)
+
+
+def _rounds_of_a_run(known: dict[str, Any]) -> int:
+    is_timed = known["max_seconds"] is not None
+    return MAX_ROUNDS if is_timed else defaults_of(known["dataset_name"]).num_rounds
+
+
+def _longer_than_any_task(known: dict[str, Any]) -> float:
+    observed = (seconds or 0 for times in known["fleet_seconds"] or () for seconds in times)
+    longest = max(observed, default=0)
+    return USUAL_TIMEOUT if longest < 0.9 * USUAL_TIMEOUT else min(2 * longest, 1e9)
 
 
 def _seconds_in_the_file(known: dict[str, Any]) -> FleetSeconds | None:
@@ -109,11 +123,13 @@ class Settings(BaseModel):
     strategy_options: dict[str, bool | int | float | str] | None = Field(
         None, description="keywords for a strategy of your own, such as `{beta: 0.5}`"
     )
+    max_seconds: Seconds | None = Field(None, description="stop at this time on the run's clock")
     num_server_rounds: int = Field(
-        default_factory=lambda known: defaults_of(known["dataset_name"]).num_rounds,
+        default_factory=_rounds_of_a_run,
         ge=1,
-        le=1_000_000,
-        description="by default the data set's: 50 for CIFAR-10 and 25 for MNIST",
+        le=MAX_ROUNDS,
+        description="by default as many as fit in `max-seconds`, or else the data set's: 50 for "
+        "CIFAR-10 and 25 for MNIST",
     )
     fraction_train: Fraction = Field(
         1.0,
@@ -134,7 +150,9 @@ class Settings(BaseModel):
         ge=1,
         description="M, the replies that end a round or fill a buffer; by default half a sample",
     )
-    proximal_mu: float = Field(0.0, ge=0, description="FedProx's μ; it applies under any `name`")
+    proximal_mu: float = Field(
+        0.0, ge=0, description="FedProx's μ, under any `name`; FedProxSaSync has 0.1"
+    )
     server_learning_rate: float | None = Field(
         None,
         gt=0,
@@ -145,10 +163,9 @@ class Settings(BaseModel):
     )
     synchronous: bool = Field(False, description="AFL-Sim and AREA sample M clients, and wait")
     staleness_decay: Decay = Field(
-        default_factory=lambda known: "polynomial" if known["name"] in DECAYING else "constant",
+        "constant",
         description="`constant`, `polynomial`, `hinge`, weights for staleness 0, 1, ... "
-        "(the last repeats) or, in Python, a function; by default `constant`, and `polynomial` "
-        "for FedAsync and FedBuff",
+        "(the last repeats) or, in Python, a function; FedAsync and FedBuff have `polynomial`",
     )
     max_staleness: int | None = Field(None, ge=0, description="drop replies more rounds late")
     lag_tolerance: int | None = Field(
@@ -158,11 +175,15 @@ class Settings(BaseModel):
         None, ge=1, description="nodes to wait for before round 1; by default all N"
     )
     polling_interval: Seconds = Field(0.05, description="seconds between pulls; 0 reacts at once")
-    timeout: Seconds = Field(3600.0, gt=0, description="seconds after which a task is abandoned")
+    timeout: Seconds = Field(
+        default_factory=_longer_than_any_task,
+        gt=0,
+        description="seconds after which a task is abandoned; by default 3600, or twice the "
+        "longest time in a fleet file that needs more",
+    )
     round_deadline: Seconds | None = Field(
         None, gt=0, description="seconds after which a round ends with what has come"
     )
-    max_seconds: Seconds | None = Field(None, description="stop at this time on the run's clock")
 
     # Fleet and clock
     fraction_slow: Fraction | None = Field(

@@ -14,10 +14,12 @@ from safl.learning.data import Data
 from safl.learning.splits import shards
 from safl.seeds import keyed_rng
 
+_STEPS_PER_TASK = 100  # AFL-Sim's default, to which its rates are taken to refer
+
 
 def build_fleet(experiment: Experiment, data: Data | None) -> Fleet:
     working = _working(experiment, data)
-    sleep = experiment.local_epochs * experiment.slow_sleep_seconds
+    sleep = _epochs(experiment, data) * experiment.slow_sleep_seconds
     transfers = 2 * transfer_seconds(experiment.model_megabytes, experiment.link_mbps)
     number_slow, startup = experiment.number_slow, experiment.startup_seconds
 
@@ -66,7 +68,10 @@ def _working(experiment: Experiment, data: Data | None) -> Latency:
         return _replayed(experiment)
     if experiment.batches_per_second is None and experiment.client_rate_std is None:
         return _two_speeds(experiment, data)
-    seconds = [1.0] * experiment.num_clients
+    steps = experiment.local_steps
+    seconds = [
+        steps / _STEPS_PER_TASK if steps else experiment.local_epochs
+    ] * experiment.num_clients
     if experiment.batches_per_second is not None:
         rows = experiment.local_epochs * _shard_sizes(experiment, data)
         batches = experiment.local_steps or rows / experiment.batch_size
@@ -82,13 +87,21 @@ def _two_speeds(experiment: Experiment, data: Data | None) -> Latency:
     sizes = _shard_sizes(experiment, data)
     is_slow = np.arange(len(sizes)) < experiment.number_slow
     epoch = np.where(is_slow, experiment.slow_compute_seconds, experiment.fast_compute_seconds)
-    medians = (experiment.local_epochs * epoch * (sizes / sizes.mean())).tolist()
+    shares = 1 if experiment.local_steps else sizes / sizes.mean()
+    medians = (_epochs(experiment, data) * epoch * shares).tolist()
     seed, spread = experiment.timing_seed, experiment.compute_spread
 
     def latency(client: int, task: int) -> float:
         return medians[client] * keyed_rng(seed, "latency", client, task).lognormal(0, spread)
 
     return latency
+
+
+def _epochs(experiment: Experiment, data: Data | None) -> float:
+    """A task's work, in passes over an equal share of the data."""
+    if not experiment.local_steps:
+        return experiment.local_epochs
+    return experiment.examples_per_task / _shard_sizes(experiment, data).mean().item()
 
 
 def _replayed(experiment: Experiment) -> Latency:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from safl.errors import unknown
 
 Rule = Callable[[int], float]
+Decay = str | Sequence[float] | Rule
 
 
 def polynomial(exponent: float = 0.5) -> Rule:
@@ -27,7 +28,7 @@ RULES: dict[str, Rule] = {
 }
 
 
-def as_rule(decay: str | Sequence[float] | Rule) -> Rule:
+def as_rule(decay: Decay) -> Rule:
     """A rule from its name, from weights for staleness 0, 1, ... (the last repeats), or itself."""
     if callable(decay):
         return decay

@@ -8,7 +8,7 @@ from safl.learning.catalog import CIFAR10
 from safl.runs.store import Store
 from safl.runs.sweep import stored_runs
 from safl.studies.profiles import PROFILES
-from safl.studies.tables import with_published
+from safl.studies.tables import article_summary, article_time, with_published
 from safl.studies.text import as_markdown
 
 wanted = [
@@ -20,9 +20,10 @@ wanted = [
 ]
 runs = stored_runs(wanted, Store(resource("data/runs/paper")))
 rates = [run.rounds["updates"].sum() / run.rounds["wait_seconds"].sum() for run in runs]
-means = with_published(runs.summary([0.48, 0.5]).assign(replies_per_second=rates), "article")
-table = means[["number_slow", "strategy", "seeds", "seconds_to_48pct", "seconds_to_50pct"]].assign(
-    time_ratio=means["seconds_to_50pct"] / means["published_seconds_to_50pct"],
+summary = article_summary(runs, [0.48, 0.5]).assign(replies_per_second=rates)
+means, to_50 = with_published(summary, "article"), article_time(0.5)
+table = means[["number_slow", "strategy", "seeds", article_time(0.48), to_50]].assign(
+    time_ratio=means[to_50] / means[f"published_{to_50}"],
     rate_ratio=means["replies_per_second"] / means["published_replies_per_second"],
     accuracy_gap=100 * (means["final_accuracy"] - means["published_final_accuracy"]),
 )

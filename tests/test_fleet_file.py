@@ -100,3 +100,20 @@ def test_a_stored_run_holds_its_times_and_not_the_file(saved, tmp_path):
     ]
     assert sorted(stored) == [(4,), (9,)]
     assert safl.Experiment.from_settings({"fleet-file": "/no/such/file"}).fleet_seconds is None
+
+
+@pytest.mark.parametrize("row", ['"b,2,x', 'b,2,"x'])
+def test_a_stray_quote_is_reported_in_its_own_row(row, tmp_path):
+    (path := tmp_path / "times.csv").write_text(
+        f"client,seconds,note\na,1,x\n{row}\n" + "c,3,x\n" * 9
+    )
+    with pytest.raises(safl.SaflError, match="row 3 opens a quote"):
+        read_fleet(path)
+
+
+def test_a_client_whose_tasks_take_hours_counts(tmp_path):
+    (path := tmp_path / "times.csv").write_text("client,seconds\na,10\nb,9000\n")
+    run = safl.run(
+        safl.Experiment(fleet_file=path, train=False, name="FedAvg", num_server_rounds=1)
+    )
+    assert (run.rounds["time"].item(), run.rounds["updates"].item()) == (9000, 2)

@@ -36,3 +36,9 @@ def test_each_telemetry_switch_still_exists(module, name, off):
 
 def test_every_public_name_loads():
     assert all(callable(getattr(safl, name)) for name in safl.__all__)
+
+
+def test_the_documented_modules_need_no_import_of_their_own():
+    code = "import safl; print(safl.staleness.hinge()(5), safl.analysis.heterogeneity.__name__)"
+    assert output_of(code) == f"{1 / 11} safl.analysis.heterogeneity\n"
+    assert not hasattr(safl, "nothing") and not hasattr(safl.analysis, "nothing")

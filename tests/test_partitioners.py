@@ -59,3 +59,11 @@ def test_an_experiment_has_the_partitioners_rows_and_holds_out_a_fifth(split):
     for part, shard in zip(parts, shards(experiment), strict=True):
         assert sorted(part) == sorted([*shard.train, *shard.held_out])
         assert len(shard.held_out) == -(-len(part) // 5)
+
+
+@pytest.mark.parametrize("labels", [[[0, 1]] * 40, [0.5] * 40, [None, 1] * 20])
+def test_labels_that_are_not_one_class_each_are_refused(labels):
+    partitioner = safl.DirichletPartitioner(2, min_partition_size=1)
+    partitioner.dataset = Dataset.from_dict({"label": labels})
+    with pytest.raises(safl.SaflError, match="one class for each row"):
+        partitioner.load_partition(0)

@@ -84,7 +84,7 @@ def over_time(runs: Runs, metric: str = "accuracy", by: Sequence[str] = ()) -> P
         )
         return pd.DataFrame({"time": moments, metric: values, "panel": title})
 
-    points = runs.join(curve)[["panel", "strategy", "run_id", "time", metric]]
+    points = runs.lines(*by).join(curve)[["panel", "strategy", "run_id", "time", metric]]
     groups = points.groupby("panel", sort=False)
     figure, axes = panels(len(groups), sharey=True, sharex=True)
     lines = {"hue": "strategy", "style": "strategy", "palette": "colorblind"}
@@ -98,6 +98,7 @@ def over_time(runs: Runs, metric: str = "accuracy", by: Sequence[str] = ()) -> P
 
 def effects(runs: Runs) -> pd.DataFrame:
     """Final accuracy and loss by α, σ and strategy: means, and the range over seeds."""
+    runs = runs.lines(*_SYMBOLS)
     summary = runs.summary().assign(
         **{name: [getattr(run.experiment, name) for run in runs] for name in _SYMBOLS}
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,19 +14,24 @@ from safl.learning.data import slug
 from safl.own_code import short_name
 from safl.runs.record import Run
 from safl.staleness import polynomial
-from safl.strategies.catalog import AVERAGING, WITHOUT_DEGREE
+from safl.strategies.catalog import AVERAGING
 
 # What tells the papers' runs apart. Any other setting that differs in a sweep is added.
 SETTINGS = [
     *("dataset_name", "data_distribution", "num_clients", "number_slow"),
     *("name", "semiasync_deg", "proximal_mu", "run_id"),
 ]
+# Runs of separate sweeps may differ in these though the settings that they follow from agree.
+_OF_PROVENANCE = {"code": ["name", "model"], "data_copy": ["dataset_name"]}
 TARGETS, MOMENTS = (0.5, 0.58), (15, 25)  # the article's accuracies, and its times in seconds
+_LONGEST_VALUE = 24  # in a label
 Marks = tuple[float, ...]
 
 
 class Runs(list[Run]):
     """A list of runs, which joins their tables with the settings that tell them apart."""
+
+    _remarks: Sequence[str] = ()  # on each run's `strategy`, from `lines`
 
     @property
     def rounds(self) -> pd.DataFrame:
@@ -72,13 +77,42 @@ class Runs(list[Run]):
         names = dict.fromkeys(run.experiment.dataset_name for run in self)
         return {slug(name): self.where(dataset_name=name) for name in names}
 
+    def lines(self, *shown: str) -> Self:
+        """Each run once, with a `strategy` that only its other seeds share.
+
+        That names every setting in which it differs from another, but for those that a figure or
+        table has `shown` in some other way.
+        """
+        settings = self._settings().drop_duplicates()
+        keys = ["strategy", *shown]
+        counts = settings.groupby(keys, dropna=False).nunique(dropna=False).drop(columns="run_id")
+        differing = counts.columns[(counts > 1).any()]
+        once = type(self)(self[index] for index in settings.index)
+        once._remarks = [
+            "".join(
+                f", {name.replace('_', '-')} = {_brief(row[name], settings[name])}"
+                for name in differing
+            )
+            for _, row in settings.iterrows()
+        ]
+        return once
+
     def join(self, table_of: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
-        settings = pd.DataFrame([_settings(run) for run in self])
+        settings = self._settings()
+        if self._remarks:
+            settings["strategy"] += pd.Series(self._remarks)
         varying = [name for name in settings if settings[name].nunique(dropna=False) > 1]
         labels = settings[list(dict.fromkeys([*SETTINGS, "strategy", *varying]))]
         tables = [table_of(run) for run in self]
         labels = labels.loc[labels.index.repeat([len(table) for table in tables])]
         return labels.reset_index(drop=True).join(pd.concat(tables, ignore_index=True))
+
+    def _settings(self) -> pd.DataFrame:
+        settings = pd.DataFrame([_settings(run) for run in self])
+        for name, sources in _OF_PROVENANCE.items():
+            if settings.groupby(sources, dropna=False)[name].nunique().max() < 2:
+                del settings[name]
+        return settings
 
     @staticmethod
     def _summarize(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
@@ -90,7 +124,8 @@ def over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
 
     A time to target is the mean of the runs that reached it, so show its `_n` beside it.
     """
-    groups = by_setting(summary.drop(columns="run_id"))
+    labels = summary.columns[: list(summary).index("total_seconds")]
+    groups = by_setting(summary.drop_duplicates(list(labels)).drop(columns="run_id"))
     parts = [groups.mean(), groups.std().add_suffix("_sd"), groups.count().add_suffix("_n")]
     return pd.concat([groups.size().rename("seeds"), *parts], axis=1).copy().reset_index()
 
@@ -103,12 +138,20 @@ def by_setting(summary: pd.DataFrame) -> Any:
 
 def _settings(run: Run) -> dict[str, Any]:
     experiment = run.experiment
+    code = (run.provenance.get("fingerprint") or {}).get("code", {})
     settings = {key.replace("-", "_"): _hashable(v) for key, v in experiment.settings().items()}
     return settings | {
         "semiasync_deg": experiment.degree,
         "fleet_seconds": experiment.fleet_seconds,
         "strategy": strategy_label(experiment),
+        "code": "/".join(text[:6] for part, text in code.items() if not part.endswith("built")),
+        "data_copy": (run.provenance["data"] or {}).get("fingerprint"),
     }
+
+
+def _brief(value: Any, among: pd.Series) -> str:
+    text = "none" if value != value or value is None else str(value).removesuffix(".0")
+    return text if len(text) <= _LONGEST_VALUE else f"no. {list(among.unique()).index(value) + 1}"
 
 
 def _hashable(value: Any) -> Any:
@@ -119,7 +162,7 @@ def _hashable(value: Any) -> Any:
 
 def strategy_label(experiment: Experiment) -> str:
     name = short_name(experiment.name)
-    has_degree = experiment.name not in WITHOUT_DEGREE
+    has_degree = experiment.fixed_degree is None
     parts = [] if has_degree and experiment.name in AVERAGING else [name]
     parts += [f"memory {experiment.memory}"] * (name == "AFL-Sim")
     parts += ["synchronous"] * (experiment.synchronous and name in ("AFL-Sim", "AREA"))
@@ -150,25 +193,23 @@ def first_reached(times: Any, accuracies: Any, target: float) -> float:
 
 
 def time_to_accuracy(rounds: pd.DataFrame, target: float) -> float:
-    """Counted from the end of round 1, as the article does."""
-    return first_reached(rounds["time"] - rounds["time"].min(), rounds["accuracy"], target)
+    """Counted from the first dispatch, as every time is."""
+    return first_reached(rounds["time"], rounds["accuracy"], target)
 
 
 def accuracy_at(rounds: pd.DataFrame, seconds: float) -> float:
-    """So long after the end of round 1."""
-    return in_force(rounds["time"] - rounds["time"].min(), rounds["accuracy"], seconds)
+    return in_force(rounds["time"], rounds["accuracy"], seconds)
 
 
 def by_client(run: Run) -> pd.DataFrame:
     """Each client's aggregated updates, its time at work, and the share of the run spent idle.
 
-    A client idles from finishing a task until it is sent the next.
+    A client idles whenever it does not work on a task, before its first and after its last too.
     """
     updates, length = _tasks(run), run.rounds["time"].max()
-    finished_at = (updates["sent_at"] + updates["duration"]).fillna(updates["arrived_at"])
     tasks = updates.assign(
         used=updates["outcome"] == "aggregated",
-        idle=(updates.groupby("client")["sent_at"].shift(-1) - finished_at).clip(lower=0),
+        worked=np.minimum(seconds_at_work(run), length - updates["sent_at"]).clip(lower=0),
     ).groupby("client")
     clients = pd.RangeIndex(run.experiment.num_clients, name="client")
     table = pd.DataFrame(
@@ -176,7 +217,9 @@ def by_client(run: Run) -> pd.DataFrame:
             "participation": tasks["used"].sum().reindex(clients, fill_value=0),
             "shard_examples": tasks["examples"].max(),
             "training_seconds": tasks["duration"].sum().reindex(clients, fill_value=0),
-            "idle_share": tasks["idle"].sum() / length,
+            "idle_share": (1 - tasks["worked"].sum().reindex(clients, fill_value=0) / length).clip(
+                0
+            ),
             "mean_staleness": tasks["staleness"].mean(),
         },
         index=clients,

@@ -27,6 +27,7 @@ from safl.analysis.style import (
 )
 from safl.learning.splits import shards
 
+_PANELS = ("data_distribution", "number_slow")
 _SETTING = ["data_distribution", "number_slow", "proximal_mu", "strategy"]
 
 
@@ -61,7 +62,7 @@ def curves(runs: Runs, metric: str, by_mu: bool = False) -> Plot:
 
     With `by_mu`, a panel for each M and a line for each μ.
     """
-    rounds = runs.rounds
+    rounds = runs.lines(*_PANELS, *["proximal_mu", "name"] * by_mu).rounds
     line = rounds["proximal_mu"].map("μ = {:g}".format) if by_mu else rounds["strategy"]
     title = _panel_titles(runs, rounds) + (", " + rounds["strategy"] if by_mu else "")
     colours = ordered_colours(line)
@@ -95,12 +96,14 @@ def curves(runs: Runs, metric: str, by_mu: bool = False) -> Plot:
 @paper_style()
 def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
     """A panel for each metric against M, with a line for each split and slow count."""
-    summary = runs.summary()
+    lines = runs.lines(*_PANELS)
+    summary, plain = lines.summary(), [strategy_label(run.experiment) for run in lines]
+    remarks = list(map(str.removeprefix, summary["strategy"], plain))
     summary = summary.assign(
-        line=_panel_titles(runs, summary),
-        M=summary["strategy"].str.removeprefix("M = ").replace("FedAvg", "Fed-\nAvg"),
+        line=_panel_titles(runs, summary) + remarks,
+        M=pd.Series(plain).str.removeprefix("M = ").replace("FedAvg", "Fed-\nAvg"),
     )
-    if not (summary["name"] == "FedAvg").any():  # a number line, then
+    if all(label.startswith("M = ") for label in plain):  # a number line, then
         summary["M"] = summary["semiasync_deg"]
     colours = ordered_colours(summary["line"])
     figure, axes = panels(len(metrics))
@@ -128,14 +131,15 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
 
 def participation(runs: Runs) -> Plot:
     """Aggregated updates by client and M. Slow clients are the first ones."""
-    return _heatmaps(runs, runs.clients, "client", "participation", "Aggregated updates")
+    return _heatmaps(
+        runs, runs.lines(*_PANELS).clients, "client", "participation", "Aggregated updates"
+    )
 
 
 def staleness(runs: Runs) -> Plot:
     """Each round's summed staleness, by M."""
-    return _heatmaps(
-        runs, runs.join(staleness_by_round), "round", "staleness", "Summed staleness\n(rounds)"
-    )
+    sums = runs.lines(*_PANELS).join(staleness_by_round)
+    return _heatmaps(runs, sums, "round", "staleness", "Summed staleness\n(rounds)")
 
 
 @paper_style()
@@ -160,7 +164,7 @@ def labels_by_client(runs: Runs) -> Plot:
 @paper_style()
 def size_against_participation(runs: Runs) -> Plot:
     """Each fast client's shard size against its aggregated updates, with every seed shown."""
-    fast = runs.clients.query("not slow")
+    fast = runs.lines(*_PANELS).clients.query("not slow")
     title, colours = _panel_titles(runs, fast), ordered_colours(fast["strategy"])
     figure, axes = panels(title.nunique(), sharey=True)
     for panel, (name, shown) in zip(axes, fast.groupby(title, sort=False), strict=True):
@@ -182,22 +186,25 @@ def real_against_virtual(runs: Runs) -> Plot:
     """When rounds ended on each real runtime, and when the virtual clock says that they do."""
     times = round_times(runs)
     title = times["runtime"] + ", " + times["strategy"]
+    if times["number_slow"].nunique() > 1:
+        title += times["number_slow"].map(", {} slow".format)
     figure, axes = panels(title.nunique())
     sources = ["real", "replay", "prediction", "nominal"]
     for panel, (name, shown) in zip(axes, times.groupby(title, sort=False), strict=True):
-        sns.lineplot(
-            shown,
-            x="round",
-            y="time",
-            hue="source",
-            style="source",
-            hue_order=sources,
-            style_order=sources,
-            palette=["black", *COLOURS[:3]],
-            markers=bool(times["round"].max() <= 10),  # more would hide the real line
-            errorbar=("pi", 100),
-            ax=panel,
-        )
+        for _, of_one_donor in shown.groupby("delays_of"):  # each prediction has its own line
+            sns.lineplot(
+                of_one_donor,
+                x="round",
+                y="time",
+                hue="source",
+                style="source",
+                hue_order=sources,
+                style_order=sources,
+                palette=["black", *COLOURS[:3]],
+                markers=bool(times["round"].max() <= 10),  # more would hide the real line
+                errorbar=("pi", 100),
+                ax=panel,
+            )
         panel.set(title=name, xlabel="Round", ylabel="End of the round (s)", ylim=(0, None))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     shared_legend(figure, axes)

@@ -57,12 +57,9 @@ def round_times(runs: Runs) -> pd.DataFrame:
     """
 
     def times(real: Run) -> pd.DataFrame:
-        same = {
-            name: getattr(real.experiment, name) for name in ("runtime", "number_slow", "run_id")
-        }
         degree = {"name": real.experiment.name, "semiasync_deg": real.experiment.semiasync_deg}
         found = {("real", ""): real, ("nominal", ""): _timing_of(real.experiment)}
-        for donor in runs.where(**same):
+        for donor in (run for run in runs if run.experiment.replace(**degree) == real.experiment):
             source = "replay" if donor is real else "prediction"
             found[source, f"M = {donor.experiment.degree}"] = _timing_of(
                 replay(donor).replace(**degree)
@@ -72,7 +69,9 @@ def round_times(runs: Runs) -> pd.DataFrame:
             for (source, delays_of), run in found.items()
         ).assign(runtime_name=real.experiment.runtime)
 
-    table = runs.join(times).drop(columns="runtime", errors="ignore")
+    table = (
+        runs.lines("runtime", "number_slow").join(times).drop(columns="runtime", errors="ignore")
+    )
     table = table.rename(columns={"runtime_name": "runtime"})
     return table[
         ["runtime", "number_slow", "strategy", "run_id", "source", "delays_of", "round", "time"]

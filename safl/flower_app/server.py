@@ -1,4 +1,4 @@
-"""The ServerApp. Its run config is the settings of an Experiment, and `out`."""
+"""The ServerApp. Its run config is the settings of an Experiment, `out` and `checked`."""
 
 import json
 import time
@@ -16,6 +16,7 @@ from safl.learning.data import load_data
 from safl.runs.assembly import Work, first_model, play
 from safl.runs.folder import begin_in, finish_in
 from safl.runs.record import as_run
+from safl.runs.unused import refuse_unused
 from safl.runtimes.flower_internals import is_simulation
 from safl.server.link import link_to
 from safl.server.tables import SemiAsyncResult
@@ -33,9 +34,11 @@ def main(grid: Grid, context: Context) -> None:
     settings = {
         key: json.loads(value) if str(value).startswith(("[", "{")) else value  # type: ignore[arg-type]
         for key, value in context.run_config.items()
-        if value != "" and key != "out"
+        if value != "" and key not in ("out", "checked")
     }
     experiment = Experiment(**settings, runtime="flwr-ray" if is_simulation(grid) else "supernodes")
+    if not context.run_config["checked"]:  # by the sweep that it is a part of
+        refuse_unused([experiment])
     data = load_data(experiment.dataset_name) if experiment.train else None
     out = Path(str(context.run_config["out"])).resolve()
     begin_in(out, experiment, data)

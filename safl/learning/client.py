@@ -22,7 +22,7 @@ from safl.learning.data import Data
 from safl.learning.splits import Rows, Shard, shards
 from safl.processes import in_order
 from safl.runtimes.ahead import StackingApp
-from safl.runtimes.execution import isolated
+from safl.runtimes.execution import isolated, seeded
 from safl.seeds import keyed_rng
 from safl.speeds import build_fleet
 
@@ -117,9 +117,10 @@ class Clients:
         labels, spec = cast(Data, self._data).test.labels, self._experiment.dataset
         cost = math.prod(spec.row_shape) * max(1, arrays.count_bytes() / CNN_BYTES)
         count, size = len(labels), max(_TEST_BLOCK_VALUES // cost + 1, _FEWEST_TEST_BLOCK_ROWS)
-        blocks = np.array_split(
-            np.arange(count), 2 * math.ceil(count / size / 2) if count > size else 1
-        )
+        batch = self._experiment.batch_size  # blocks are of whole batches
+        batches = np.arange(0, count, batch)
+        starts = np.array_split(batches, 2 * math.ceil(count / size / 2) if count > size else 1)
+        blocks = [np.arange(s[0], min(s[-1] + batch, count)) for s in starts if len(s)]
         parts = in_order(partial(self._test_on, arrays), blocks, workers)
         loss = np.average([part.loss for part in parts], weights=list(map(len, blocks)))
         right = np.concatenate([part.accuracies for part in parts])
@@ -130,8 +131,10 @@ class Clients:
         return metrics
 
     def _test_on(self, arrays: ArrayRecord, rows: Rows) -> "Scores":
-        with isolated():
-            return self._prepared().learner.evaluate(arrays, rows, "test")
+        learner = self._prepared().learner
+        seed = keyed_rng(self._experiment.seed, "test", rows[0]).integers(2**32)
+        with seeded(int(seed)):
+            return learner.evaluate(arrays, rows, "test")
 
     def pretend(self, message: Message, context: Context) -> Message:
         """Returns the model or, as a stand-in for training, one that is typical of the client."""

@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +18,7 @@ from safl.errors import SaflError
 from safl.files import atomic_folder, cache_root
 from safl.learning.catalog import BOSTON, DATASETS, KDD, MNIST_5K, DatasetSpec, defaults_of
 
-_CACHE_FORMAT = 2
+_CACHE_FORMAT, _IMAGE_CACHE_FORMAT = 2, 3
 _EMBEDDED = (MNIST_5K, BOSTON)
 
 
@@ -67,6 +70,20 @@ class Data:
         return cls(folder)
 
 
+class DataInMemory(Data):
+    """A few rows, for this process alone."""
+
+    def __init__(self, examples: Examples) -> None:
+        super().__init__(Path(uuid4().hex))  # it only tells them from others
+        self._examples = examples
+
+    @property
+    def train(self) -> Examples:
+        return self._examples
+
+    test = train
+
+
 @lru_cache(maxsize=8)
 def _map(folder: Path, split: str) -> Examples:
     arrays = (np.load(folder / f"{split}-{name}.npy", mmap_mode="r") for name in Examples._fields)
@@ -115,7 +132,8 @@ def data_at_hand(name: str, downloaded: bool = True) -> Data | None:
 def cache_folder(name: str, source: Path | None = None) -> Path:
     paths = [source, *sorted(source.rglob("*"))] if source else []
     files = [(p, p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.is_file()]
-    digest = hashlib.sha256(repr([_CACHE_FORMAT, name, source, files]).encode()).hexdigest()[:12]
+    version = _CACHE_FORMAT if name in DATASETS or is_own(name) else _IMAGE_CACHE_FORMAT
+    digest = hashlib.sha256(repr([version, name, source, files]).encode()).hexdigest()[:12]
     return cache_root() / f"{slug(name)}-{digest}"
 
 
@@ -133,11 +151,40 @@ def _find_or_decode(name: str) -> Data:
             "unset SAFL_DATA_DIR to download it."
         )
     folder = cache_folder(name, source)
-    if folder.is_dir():
+    if is_cached(folder):
         return Data(folder)
     from safl.learning import sources
 
     return Data.write(folder, sources.read(name, source))
+
+
+def is_cached(folder: Path) -> bool:
+    """A damaged copy is removed, so that it is made again."""
+    files = tuple(
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.glob("*")
+    )
+    if files and _is_whole(folder, files):
+        return True
+    if files:
+        _map.cache_clear()
+        shutil.rmtree(folder, ignore_errors=True)
+    return False
+
+
+@lru_cache(maxsize=32)
+def _is_whole(folder: Path, files: tuple[Any, ...]) -> bool:
+    """It reads every row only once after they were written, and then notes their state."""
+    _map.cache_clear()
+    data, note = Data(folder), folder.with_name(f".{folder.name}.checked")
+    try:
+        if not (note.exists() and note.read_text() == repr(sorted(files))):
+            if Splits(data.train, data.test).fingerprint != data.about["fingerprint"]:
+                return False
+            with suppress(OSError):  # the cache may be read-only
+                note.write_text(repr(sorted(files)))
+    except (FileNotFoundError, EOFError, KeyError, ValueError):
+        return False
+    return True
 
 
 def is_own(name: str) -> bool:

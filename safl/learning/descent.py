@@ -19,24 +19,20 @@ class Descent:
         self._velocities = [torch.zeros_like(weight) for weight in weights]
 
     def step(self, loss: Tensor) -> None:
-        gradients = list(torch.autograd.grad(loss, self.weights, materialize_grads=True))
-        is_shared = not isinstance(self._rate, Tensor)
-        with torch.no_grad():
-            if self._mu or self._decay or not is_shared:
-                gradients = list(map(self._adjusted, range(len(gradients)), gradients))
-            # torch.optim.SGD's step. That class costs each process over a second to set up.
-            sgd(
-                self.weights,
-                gradients,
-                self._velocities,  # type: ignore[arg-type]
-                lr=self._rate if is_shared else 1.0,
-                momentum=self._momentum,
-                weight_decay=0,
-                dampening=0,
-                nesterov=False,
-                maximize=False,
-                foreach=True,
-            )
+        """As `zero_grad`, `backward` and `step` do: a weight with no gradient stays as it is."""
+        if self._mu:
+            pairs = zip(self.weights, self._anchors, strict=True)
+            loss = loss + self._mu / 2 * sum((now - first).square().sum() for now, first in pairs)
+        for weight in self.weights:
+            weight.grad = None
+        loss.backward()
+        moving = [
+            (weight, weight.grad, velocity)
+            for weight, velocity in zip(self.weights, self._velocities, strict=True)
+            if weight.grad is not None
+        ]
+        if moving:
+            self._move(*map(list, zip(*moving, strict=True)))
 
     def narrow(self, clients: int) -> None:
         """Go on with only the first so many clients of a stack."""
@@ -45,12 +41,28 @@ class Descent:
         self._velocities = [velocity[:clients] for velocity in self._velocities]
         self._rate = self._rate[:clients] if isinstance(self._rate, Tensor) else self._rate
 
-    def _adjusted(self, index: int, gradient: Tensor) -> Tensor:
-        weight = self.weights[index]
-        if self._mu:
-            gradient = gradient.add(weight - self._anchors[index], alpha=self._mu)
-        if self._decay:
-            gradient = gradient.add(weight, alpha=self._decay)
-        if isinstance(self._rate, Tensor):
-            gradient = gradient * self._rate.view(-1, *[1] * (gradient.ndim - 1))
-        return gradient
+    @torch.no_grad()
+    def _move(
+        self, weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor]
+    ) -> None:
+        rate, decay = self._rate, self._decay
+        gradients = [each.to_dense() if each.is_sparse else each for each in gradients]
+        if isinstance(rate, Tensor):
+            gradients = [
+                gradient.add(weight, alpha=decay) * rate.view(-1, *[1] * (weight.ndim - 1))
+                for weight, gradient in zip(weights, gradients, strict=True)
+            ]
+            rate, decay = 1.0, 0.0
+        # torch.optim.SGD's step. That class costs each process over a second to set up.
+        sgd(
+            weights,
+            gradients,
+            velocities,  # type: ignore[arg-type]
+            lr=rate,
+            momentum=self._momentum,
+            weight_decay=decay,
+            dampening=0,
+            nesterov=False,
+            maximize=False,
+            foreach=True,
+        )

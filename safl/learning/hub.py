@@ -1,6 +1,7 @@
 """Decodes any image classification set that flwr-datasets can load."""
 
 import math
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -9,6 +10,7 @@ import numpy as np
 
 from safl.errors import SaflError, unknown
 from safl.learning.data import Examples, Splits
+from safl.learning.images import common_mode, decode, upright
 
 MAX_BYTES = 20_000_000_000
 _OPTIONS = ("subset", "image", "label", "size")
@@ -18,6 +20,7 @@ _TEST_SHARE = 0.1  # of the training rows, if no other split has labels
 
 def read_images(name: str, source: Path | None) -> Splits:
     """`name` may end in options, as in "uoft-cs/cifar100?label=coarse_label&size=16"."""
+    from datasets import Image
     from flwr_datasets import FederatedDataset
 
     path, _, query = name.partition("?")
@@ -40,16 +43,16 @@ def read_images(name: str, source: Path | None) -> Splits:
     if not _is_labelled(train, label):
         raise SaflError(f"Some of {path}'s training rows have no {label!r}.")
 
-    firsts = train[:100][image]
-    mode = "L" if all(picture.mode in ("L", "1") for picture in firsts) else "RGB"
+    train, test = (rows.cast_column(image, Image(decode=False)) for rows in (train, test))
+    mode = common_mode(chain(train[image], test[image]))
     size = (int(options["size"]),) * 2 if "size" in options else None
-    shape = (*(size or firsts[0].size[::-1]), len(mode))
+    shape = (*(size or upright(train[0][image]).size[::-1]), len(mode))
     if (needed := (len(train) + len(test)) * math.prod(shape)) > MAX_BYTES:
         raise SaflError(
             f"{path} would take {needed / 1e9:.0f} GB decoded, and the limit is "
             f"{MAX_BYTES / 1e9:.0f}. Scale its images down, as in {path}?size=64."
         )
-    decoded = [_decode(rows[image], len(rows), mode, shape, bool(size)) for rows in (train, test)]
+    decoded = [decode(rows[image], len(rows), mode, shape, bool(size)) for rows in (train, test)]
     labels = [np.array(rows[label][:]) for rows in (train, test)]
     if labels[0].dtype.kind != "i":  # names, which are numbered in order
         classes = np.unique(np.concatenate(labels))
@@ -80,19 +83,12 @@ def _columns(features: dict[str, Any], options: dict[str, str]) -> tuple[str, st
 
 def _is_labelled(rows: Any, label: str) -> bool:
     """The hub marks a withheld label as -1."""
-    return label in rows.features and {None, -1}.isdisjoint(rows[label][:])
-
-
-def _decode(
-    pictures: Any, count: int, mode: str, shape: tuple[int, ...], resize: bool
-) -> tuple[np.ndarray, bool]:
-    images, lossy = np.empty((count, *shape), dtype=np.uint8), False
-    for row, picture in enumerate(pictures):
-        lossy |= picture.format == "JPEG"
-        pixels = picture.convert(mode).resize(shape[:2]) if resize else picture.convert(mode)
-        if pixels.size[::-1] != shape[:2]:
-            raise SaflError(
-                "The images differ in size. Give them one by adding, say, ?size=64 to dataset-name."
-            )
-        images[row] = np.atleast_3d(pixels)
-    return images, lossy
+    labels = rows[label][:] if label in rows.features else [None]
+    if any(
+        isinstance(each, list | dict) or (isinstance(each, float) and each % 1) for each in labels
+    ):
+        raise SaflError(
+            f"{label!r} must be one class for each image. For several, or for quantities, give "
+            "the rows to safl.own_data with float targets."
+        )
+    return {None, -1}.isdisjoint(labels)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, relu
 
-from safl import own_code
 from safl.errors import SaflError
 from safl.learning.catalog import BOSTON, DATASETS, DatasetSpec
+from safl.runtimes.execution import seeded
 
 
 class CNN(nn.Module):
@@ -122,22 +122,23 @@ _BUILDERS = {
 
 
 def new_model(model: Any, spec: DatasetSpec, seed: int) -> nn.Module:
-    """The weights that `torch.manual_seed(seed)` gives, leaving torch's generator as it was."""
+    """The weights that `torch.manual_seed(seed)` gives, leaving the generators as they were.
+
+    It may be or hold a module of the user's, which must be left as it is.
+    """
     model = spec.model if model is None else model
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        if isinstance(model, str) and model in _BUILDERS:
+    with seeded(seed):
+        if isinstance(model, str):
             _check_targets(model, spec)
             return _BUILDERS[model](spec)
-        given = own_code.resolve(model)
         try:
-            # A function may return the same module each time, which training must not change.
-            built = deepcopy(given if isinstance(given, nn.Module) else given())
+            built = model if isinstance(model, nn.Module) else model()
         except TypeError as error:
             raise SaflError(f"model must be callable with no arguments: {error}") from None
         if not isinstance(built, nn.Module):
             raise SaflError(f"model must give a torch.nn.Module, not a {type(built).__name__}.")
         if any(map(nn.parameter.is_lazy, built.parameters())):
+            built = deepcopy(built)
             built.eval()(torch.zeros(2, *spec.input_shape))
     return built
 

@@ -1,27 +1,28 @@
-"""A model with its loss and accuracy, laid out for speed on its device."""
+"""A model with its loss and accuracy, and what is known to be safe to do with it."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from copy import deepcopy
-from itertools import product
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.overrides import TorchFunctionMode
 
 from safl.errors import SaflError
-from safl.learning import pairing
+from safl.learning import operations
 from safl.learning.catalog import DatasetSpec
+from safl.learning.layout import with_channels_last
+from safl.learning.tracing import known_graph
+from safl.own_code.snapshot import Snapshot
+from safl.runtimes.execution import isolated
 
-MISFITS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
+MISFITS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, AttributeError)
 
 
 class Network:
-    """`sample` is a batch on which each faster layout must match the plain model.
+    """Use it only inside `with network.borrowed:`, after which the model is as it was built.
 
-    That trial changes the weights, so load some before use.
+    `sample` and `labels` are a batch, on which the model must work.
     """
 
     def __init__(self, model: nn.Module, spec: DatasetSpec, sample: Tensor, labels: Tensor) -> None:
@@ -29,20 +30,18 @@ class Network:
         self.normalises_batches = any(
             isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()
         )
-        self._layout, self._pairs, self._reshapes = torch.contiguous_format, False, False
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        self.borrowed: AbstractContextManager[None] = Snapshot(model)
+        self._faster: dict[bool, Callable[[Tensor], Tensor]] = {}  # in training, and out of it
+        self.is_by_row = self.can_stack = False
+        with self.borrowed, isolated():
             self._check_fit(spec, sample, labels)
-            if sample.ndim == 4 and sample.is_cpu:
-                self._speed_up(sample)
+        with self.borrowed, isolated():
+            self._find_faster_paths(sample)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if inputs.ndim == 4:
-            inputs = inputs.to(memory_format=self._layout)
-        with _ViewAsReshape() if self._reshapes else nullcontext():
-            return self.module(pairing.pair(inputs) if self._pairs else inputs)
-
-    # They may use the model's weights, so they are those of the module that is trained.
+        if faster := self._faster.get(self.module.training):
+            return faster(inputs)
+        return self.module(inputs.clone(memory_format=torch.contiguous_format))
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return getattr(self.module, "loss", _usual_loss)(outputs, labels)
@@ -50,10 +49,12 @@ class Network:
     def accuracy(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return getattr(self.module, "accuracy", _usual_accuracy)(outputs, labels)
 
+    @torch.no_grad()
     def _check_fit(self, spec: DatasetSpec, sample: Tensor, labels: Tensor) -> None:
         try:
-            outputs = self.module.eval()(sample)
-            self.loss(outputs, labels), self.accuracy(outputs, labels)
+            self.module.eval()
+            outputs = self(sample)
+            self.loss(outputs, labels).float(), self.accuracy(outputs, labels).float()
             classes = len(spec.rows_per_class)
             is_usual = spec.has_classes and not hasattr(self.module, "loss")
             if is_usual and outputs.shape[1] < classes:
@@ -61,59 +62,26 @@ class Network:
         except MISFITS as error:
             raise SaflError(
                 f"The model does not fit {spec.title}, whose batches have the shape "
-                f"{('rows', *spec.input_shape)}: {error}"
+                f"{('rows', *spec.input_shape)} and the type {sample.dtype}: {error}"
             ) from error
 
-    def _speed_up(self, sample: Tensor) -> None:
-        plain = self.module
-        for weight in plain.parameters():  # a layer that starts at zero would hide any mistake
-            weight.add_(torch.randn_like(weight), alpha=0.01)
-        try:
-            expected = self._outputs(sample)
-        except MISFITS:  # its outputs are not one tensor, so there is nothing to compare
+    def _find_faster_paths(self, sample: Tensor) -> None:
+        model = self.module
+        training, testing = known_graph(model, True), known_graph(model, False)
+        if training is None or testing is None:
             return
-        self._layout = torch.channels_last
-        pairings = (True, False) if pairing.is_worthwhile(plain) else (False,)
-        for self._pairs, self._reshapes in product(pairings, (False, True)):
-            with suppress(*MISFITS):
-                self.module = deepcopy(plain).to(memory_format=torch.channels_last)
-                if self._pairs:
-                    pairing.prepare(self.module)
-                found = self._outputs(sample)
-                if (
-                    found.shape == expected.shape
-                    and (found - expected).norm() < 1e-4 * expected.std(0).norm()
-                ):
-                    return
-        self.module, self._layout = plain, torch.contiguous_format
-        self._pairs = self._reshapes = False
-
-    def _outputs(self, sample: Tensor) -> Tensor:
-        """In both modes. Dropout layers rest, as another layout draws other masks."""
-        with _restored(self.module):
-            self.module.train()
-            for layer in self.module.modules():
-                layer.training = not isinstance(layer, nn.modules.dropout._DropoutNd)
-            training = self(sample)
-            self.module.eval()
-            return torch.cat([training, self(sample)])
-
-
-class _ViewAsReshape(TorchFunctionMode):
-    """Many models flatten images with `view`, which cannot take channels last."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (Tensor.reshape if func is Tensor.view else func)(*args, **kwargs or {})
-
-
-@contextmanager
-def _restored(module: nn.Module) -> Iterator[None]:
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    try:
-        yield
-    finally:
-        for buffer, before in buffers:
-            buffer.copy_(before)
+        steps = {operations.name_of(node, model) for node in training.nodes}
+        if "conv2d" in steps and sample.is_cpu:
+            self._faster = {
+                True: with_channels_last(training, model),
+                False: with_channels_last(testing, model),
+            }
+        measures = [getattr(model, name) for name in ("loss", "accuracy") if hasattr(model, name)]
+        if all(getattr(each, "__module__", "") == "safl.learning.models" for each in measures):
+            with torch.no_grad():
+                graphs = (training, testing)
+                self.is_by_row = all(operations.keeps_rows_apart(g, model, sample) for g in graphs)
+            self.can_stack = self.is_by_row and not steps & operations.DROPPING
 
 
 def exactly(device: torch.device) -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safl.errors import SaflError
-from safl.learning.data import Data, Examples, Splits, cache_folder, slug
+from safl.learning.data import Data, Examples, Splits, cache_folder, is_cached, slug
 
 MAX_CLASSES = 100_000
 
@@ -26,7 +26,7 @@ def own_data(name: str, train: Any, test: Any) -> str:
         )
     identity = repr([splits.fingerprint, layouts[0], len(splits.train.labels)])
     dataset_name = f"{slug(name)}@{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-    if not (folder := cache_folder(dataset_name)).is_dir():
+    if not is_cached(folder := cache_folder(dataset_name)):
         Data.write(folder, splits)
     return dataset_name
 

@@ -73,6 +73,8 @@ class Stacker:
 
     def _largest_stack(self) -> int:
         learner, experiment = self._learner, self._learner.experiment
+        if not learner.network.can_stack:
+            return 1
         weights = sum(tensor.numel() for tensor in learner.state.values())
         if learner.device.type != "cpu":
             inputs = self._width * math.prod(experiment.dataset.row_shape)
@@ -82,7 +84,7 @@ class Stacker:
         return _MOST_CLIENTS if is_small and experiment.num_clients >= _FEWEST_CLIENTS else 1
 
     def _is_right(self) -> bool:
-        """Whether vmap takes the model, as it does none that draws random numbers, and agrees.
+        """Whether vmap takes the model, and its kernels agree with the plain ones.
 
         On the CPU, a client's result must also be the same to the bit in any company.
         """
@@ -103,7 +105,7 @@ class Stacker:
 
     def _train_stack(self, lessons: list[Lesson], plans: list[list[Rows]]) -> list[Trained]:
         """The longest plans come first, so that the stack can narrow as clients finish."""
-        learner, module = self._learner, self._learner.network.module.train()
+        learner, module = self._learner, self._learner.network.module
         # A stack of one would take other kernels, so the longest plan always has a twin.
         lessons, plans = [lessons[0], *lessons], [plans[0], *plans]
         whole = self._stacked_state(lessons)
@@ -115,7 +117,8 @@ class Stacker:
         distinct = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
         losses_by_row = vmap(self._losses_by_row)
         totals, active = torch.zeros(len(lessons), device=learner.device), 0
-        with exactly(learner.device):
+        with learner.network.borrowed, exactly(learner.device):
+            module.train()
             for rows, is_real in self._steps(plans):
                 if len(rows) != active:
                     descent.narrow(active := len(rows))

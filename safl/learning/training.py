@@ -1,6 +1,8 @@
 """Local training and evaluation."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from flwr.app import ArrayRecord
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from safl.arrays import as_record, values_of
 from safl.errors import SaflError
@@ -49,16 +51,26 @@ class Scores(NamedTuple):
 
 
 def initial_arrays(experiment: Experiment) -> ArrayRecord:
-    return _arrays_of(new_model(experiment.model, experiment.dataset, experiment.seed).state_dict())
+    return _arrays_of(model_of(experiment))
+
+
+def model_of(experiment: Experiment) -> nn.Module:
+    return new_model(experiment.resolved(experiment.model), experiment.dataset, experiment.seed)
+
+
+def buffer_names(experiment: Experiment) -> set[str]:
+    """The model's arrays that are not weights."""
+    model = model_of(experiment)
+    return model.state_dict().keys() - dict(model.named_parameters(remove_duplicate=False)).keys()
 
 
 class Learner:
-    """One model in memory, which takes each client's weights in turn."""
+    """One model in memory. Each task finds it as it was built, and loads its weights into it."""
 
     def __init__(self, experiment: Experiment, data: Data) -> None:
-        self.experiment, self.device = experiment, _device(experiment.device)
+        self.experiment, self.device = experiment, usable_device(experiment.device)
         self._data, self._spec = data, experiment.dataset
-        model = new_model(experiment.model, self._spec, experiment.seed).to(self.device)
+        model = model_of(experiment).to(self.device)
         self._takes_raw_pixels = getattr(model, "takes_raw_pixels", False)
         self.network = Network(model, self._spec, *self._sample())
         self.state = self.network.module.state_dict()
@@ -67,29 +79,24 @@ class Learner:
         return self.train_on(lesson, self.batches(lesson))
 
     def train_on(self, lesson: Lesson, batches: list[Rows]) -> Trained:
-        network = self._network_with(lesson.arrays, training=True)
-        weights: list[Tensor] = [each for each in network.module.parameters() if each.requires_grad]
-        descent = Descent(weights, self.experiment, lesson.learning_rate, lesson.proximal_mu)
         losses = []
-        if self.device.type == "cuda":  # for dropout
-            torch.cuda.manual_seed(torch.initial_seed())
-        with exactly(self.device):
+        with self._network_with(lesson.arrays, training=True) as network:
+            weights: list[Tensor] = list(network.module.parameters())
+            descent = Descent(weights, self.experiment, lesson.learning_rate, lesson.proximal_mu)
             for batch in batches:
                 inputs, labels = self.tensors(batch)
                 loss = network.loss(network(inputs), labels).mean()
                 descent.step(loss)
                 losses.append(loss.detach())
+            arrays = _arrays_of(network.module)
         mean = np.average(torch.stack(losses).tolist(), weights=list(map(len, batches)))
-        return Trained(_arrays_of(self.state), float(mean))
+        return Trained(arrays, float(mean))
 
     @torch.no_grad()
     def evaluate(self, arrays: ArrayRecord, rows: Rows, split: str = "train") -> Scores:
-        network = self._network_with(arrays, training=False)
-        size = max(_EVALUATION_ROWS, _EVALUATION_VALUES // math.prod(self._spec.row_shape))
-        size *= 1 if self.device.type == "cpu" else _GPU_BATCH_FACTOR
         losses, accuracies = [], []
-        with exactly(self.device):
-            for batch in _cut(rows, size):
+        with self._network_with(arrays, training=False) as network:
+            for batch in _cut(rows, self._evaluation_rows()):
                 inputs, labels = self.tensors(batch, split)
                 outputs = network(inputs)
                 losses.append(network.loss(outputs, labels).float().mean().expand(len(batch)))
@@ -110,6 +117,13 @@ class Learner:
         """`rows` may have any shape, which the inputs and labels then begin with."""
         inputs, labels = (_take(values, rows) for values in self._examples[split])
         return self._as_input(inputs), labels
+
+    def _evaluation_rows(self) -> int:
+        """A larger batch is faster, but may change what a model or its loss gives."""
+        if not self.network.is_by_row:
+            return self.experiment.batch_size
+        rows = max(_EVALUATION_ROWS, _EVALUATION_VALUES // math.prod(self._spec.row_shape))
+        return rows * (1 if self.device.type == "cpu" else _GPU_BATCH_FACTOR)
 
     def _epoch(self, rows: Rows) -> list[Rows]:
         batches = _cut(rows, self.experiment.batch_size)
@@ -145,14 +159,16 @@ class Learner:
             for name, examples in splits.items()
         }
 
-    def _network_with(self, arrays: ArrayRecord, training: bool) -> Network:
-        for name, tensor in self.state.items():
-            tensor.copy_(torch.from_numpy(values_of(arrays[name]).copy()), non_blocking=True)
-        self.network.module.train(training)
-        return self.network
+    @contextmanager
+    def _network_with(self, arrays: ArrayRecord, training: bool) -> Iterator[Network]:
+        state = {name: torch.from_numpy(values_of(each).copy()) for name, each in arrays.items()}
+        with self.network.borrowed, exactly(self.device):
+            self.network.module.load_state_dict(state)
+            self.network.module.train(training)
+            yield self.network
 
 
-def _device(name: str) -> torch.device:
+def usable_device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
@@ -171,8 +187,18 @@ def _by_row(values: Tensor, rows: int) -> Tensor:
     return values.reshape(rows, -1).mean(1) if values.ndim else values.expand(rows)
 
 
-def _arrays_of(state: dict[str, Tensor]) -> ArrayRecord:
-    return as_record((name, tensor.numpy(force=True)) for name, tensor in state.items())
+def _arrays_of(model: nn.Module) -> ArrayRecord:
+    return as_record((name, _values(name, each)) for name, each in model.state_dict().items())
+
+
+def _values(name: str, tensor: Any) -> NDArray[Any]:
+    if not isinstance(tensor, Tensor) or tensor.is_sparse or tensor.is_quantized:
+        raise SaflError(
+            f"Flower sends only dense arrays, and {name!r} in the model's state_dict is none. "
+            "Make it one, or a buffer with persistent=False."
+        )
+    # NumPy has no bfloat16, and float32 holds each of its values.
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def _cut(rows: Rows, size: int) -> list[Rows]:

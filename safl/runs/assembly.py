@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -14,32 +14,26 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
-from safl import own_code
 from safl.errors import SaflError
-from safl.experiment import Experiment
+from safl.experiment import OF_SOME_STRATEGIES, OF_THE_LOOP, Experiment
 from safl.learning.catalog import DENSE_MODELS
 from safl.learning.client import Clients
 from safl.learning.data import Data
+from safl.own_code.snapshot import Snapshot
 from safl.processes import worker_pool
+from safl.runtimes.execution import seeded
 from safl.runtimes.virtual import VirtualGrid
 from safl.server.link import link_to
 from safl.server.tables import SemiAsyncResult
 from safl.speeds import build_fleet
-from safl.strategies.aflsim import AREA, AFLSim
-from safl.strategies.catalog import AVERAGING, STRATEGIES
-from safl.strategies.fedavgm import SemiAsyncFedAvgM
-from safl.strategies.fedproxsasync import FedProxSaSync
+from safl.strategies.catalog import AVERAGING, STRATEGIES, own_keywords
 from safl.strategies.fedsasync import FedSaSync
-from safl.strategies.forecast import Forecasting
+from safl.strategies.history import KeepingModels
 from safl.strategies.levelled import Levelled
 from safl.strategies.rule import UpdateRule
 
 OnRound = Callable[[], object]
 
-_SAME_NAME = (
-    *("polling_interval", "staleness_decay", "max_staleness", "lag_tolerance", "round_deadline"),
-    *("max_seconds", "evaluate_every", "evaluation_interval", "fraction_train", "min_train_nodes"),
-)
 _BAD_LUCK = 1e-12  # the chance in a round that emulated faults look like a broken fleet
 
 
@@ -57,34 +51,36 @@ class Work:
     on_round: OnRound = _do_nothing
 
 
-def strategy_class(experiment: Experiment) -> type[FedSaSync]:
-    name = experiment.name
-    if name in AVERAGING:
-        return FedProxSaSync if experiment.proximal_mu else FedSaSync
-    kind = own_code.resolve(f"safl.strategies.{STRATEGIES[name]}" if name in STRATEGIES else name)
-    if not (isinstance(kind, type) and issubclass(kind, FedSaSync)):
-        raise SaflError(
-            f"name must be a subclass of safl.UpdateRule or safl.FedSaSync, and "
-            f"{own_code.short_name(name)} is not."
-        )
-    return kind
+def strategy_keywords(experiment: Experiment) -> dict[str, Any]:
+    """The settings that its strategy takes, and its `strategy-options`."""
+    kind = experiment.strategy
+    names = [*OF_THE_LOOP, *own_keywords(kind).keys() & OF_SOME_STRATEGIES]
+    settings = {name: getattr(experiment, name) for name in names}
+    settings["semiasync_deg"] = experiment.degree
+    taken = {
+        n: value for n, value in settings.items() if value is not None and n not in kind.unused
+    }
+    return taken | (experiment.strategy_options or {})
+
+
+def strategy_parameters(experiment: Experiment) -> dict[str, Any]:
+    """The values of its strategy's own keywords, whether given or default."""
+    defaults = own_keywords(experiment.strategy)
+    given = strategy_keywords(experiment)
+    values = {name: given.get(name, default) for name, default in defaults.items()}
+    values |= experiment.strategy_options or {}
+    return {name: v for name, v in values.items() if isinstance(v, bool | int | float | str)}
 
 
 def build_strategy(work: Work) -> FedSaSync:
-    experiment = work.experiment
-    kind, names = strategy_class(experiment), list(_SAME_NAME)
-    names += ["proximal_mu"] * issubclass(kind, FedProxSaSync)
-    names += ["server_learning_rate"] * issubclass(kind, UpdateRule | SemiAsyncFedAvgM)
-    names += ["synchronous"] * issubclass(kind, AFLSim)
-    names += ["memory"] * (issubclass(kind, AFLSim) and not issubclass(kind, AREA))
-    keywords = {name: value for name in names if (value := getattr(experiment, name)) is not None}
-    keywords |= experiment.strategy_options or {}
+    experiment, kind = work.experiment, work.experiment.strategy
+    keywords = strategy_keywords(experiment)
+    if not work.data:
+        keywords["fraction_evaluate"] = 0.0
     try:
-        with _flower_log(logging.ERROR):  # its warning that evaluation is off would be wrong
+        with flower_log(logging.ERROR):  # its warning that evaluation is off would be wrong
             strategy = kind(
-                semiasync_deg=1 if issubclass(kind, Forecasting) else experiment.degree,
                 seed=experiment.timing_seed,
-                fraction_evaluate=experiment.fraction_evaluate if work.data else 0.0,
                 min_available_nodes=experiment.min_available_nodes or experiment.num_clients,
                 checkpoint_dir=work.folder,
                 **keywords,
@@ -93,6 +89,16 @@ def build_strategy(work: Work) -> FedSaSync:
         raise SaflError(
             f"{kind.__name__} does not take these settings or strategy-options: {error}"
         ) from None
+    if work.folder:
+        strategy.run_name = _name_of_run(experiment)
+    if (
+        work.data
+        and experiment.model in experiment.own_code
+        and isinstance(strategy, KeepingModels)
+    ):
+        from safl.learning.training import buffer_names
+
+        strategy.buffers |= buffer_names(experiment)
     strategy.on_round = work.on_round
     if experiment.runtime == "virtual" and not work.data:  # Flower's mean of nothing is slow
         strategy.train_metrics_aggr_fn = lambda contents, key: MetricRecord()
@@ -101,6 +107,12 @@ def build_strategy(work: Work) -> FedSaSync:
         tasks = math.log(_BAD_LUCK, failure) / experiment.num_clients
         strategy.patience = max(strategy.patience, math.ceil(tasks))
     return strategy
+
+
+def _name_of_run(experiment: Experiment) -> str:
+    """The same for a longer run, which may extend it."""
+    ends = ("num-server-rounds", "max-seconds", "staleness-decay")  # a function's values grow too
+    return experiment.digest(without=ends)
 
 
 def play(
@@ -125,12 +137,31 @@ def play(
     strategy = build_strategy(work)
     # On the virtual clock, crashes and timeouts are what the settings ask for.
     quiet: Any = (logging.WARNING, ("crashed", "timeout")) if clock.is_virtual else (logging.INFO,)
-    with _flower_log(*quiet):
+    with flower_log(*quiet):
         rounds = experiment.num_server_rounds
         return strategy.start(grid, arrays, rounds, experiment.timeout, config, config, evaluate)
 
 
 def play_virtually(work: Work, workers: int = 1) -> SemiAsyncResult:
+    experiment = work.experiment
+    if work.data:
+        return _play_from(first_model(experiment), work, workers)
+    if experiment.train and experiment.name not in STRATEGIES:
+        with Snapshot(experiment.strategy):  # a rehearsal leaves no trace in a user's class
+            if issubclass(experiment.strategy, UpdateRule):
+                with suppress(Exception):  # it may look for its layers, or for 5,000 weights
+                    return _play_from(_stand_in_model(experiment), work, workers)
+            return _play_from(first_model(experiment), work, workers)
+    return _play_from(_stand_in_model(experiment), work, workers)
+
+
+def play_apart(work: Work, workers: int = 1) -> SemiAsyncResult:
+    """For one of several runs, none of which may see what another left in a user's class."""
+    with Snapshot(work.experiment.strategy):
+        return play_virtually(work, workers)
+
+
+def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult:
     experiment, data = work.experiment, work.data
     may_stack = (experiment.model or experiment.dataset.model) in DENSE_MODELS
     if data and workers > 1 and not may_stack:  # they load torch while this process does
@@ -146,8 +177,8 @@ def play_virtually(work: Work, workers: int = 1) -> SemiAsyncResult:
         seed=experiment.seed,
         workers=workers,
     )
-    arrays = first_model(experiment) if data else _stand_in_model(experiment)
-    return play(work, grid, arrays, test=partial(clients.test, workers=workers))
+    with seeded(experiment.seed):  # a user's strategy may draw from the global generators
+        return play(work, grid, arrays, test=partial(clients.test, workers=workers))
 
 
 def _load_training() -> None:
@@ -164,15 +195,13 @@ def _stand_in_model(experiment: Experiment) -> ArrayRecord:
     """What the rehearsal of a training run merges, so that a change to the rule shows."""
     if not experiment.train or experiment.name in AVERAGING:
         return ArrayRecord()
-    if issubclass(strategy_class(experiment), Levelled):  # it treats a matrix as one
+    if issubclass(experiment.strategy, Levelled):  # it treats a matrix as one
         return ArrayRecord([np.sin(np.arange(12.0) ** 2).reshape(3, 4)])
-    if experiment.name in STRATEGIES or issubclass(strategy_class(experiment), UpdateRule):
-        return ArrayRecord([np.linspace(-1, 1, 4)])
-    return first_model(experiment)  # such a strategy may look for its layers
+    return ArrayRecord([np.linspace(-1, 1, 4)])
 
 
 @contextmanager
-def _flower_log(level: int, silent_outcomes: tuple[str, ...] = ()) -> Iterator[None]:
+def flower_log(level: int, silent_outcomes: tuple[str, ...] = ()) -> Iterator[None]:
     def is_told(record: logging.LogRecord) -> bool:
         return getattr(record, "outcome", None) not in silent_outcomes
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,15 +15,17 @@ from safl.errors import SaflError
 from safl.experiment import Experiment
 from safl.learning.catalog import CNN_BYTES
 from safl.learning.splits import shards
+from safl.own_code.travel import by_value, has_tensor_hooks
 from safl.processes import spread
-from safl.runs.assembly import Work, build_strategy, play_virtually
-from safl.runs.limits import check_size, expected_tasks, model_bytes
+from safl.runs.assembly import Work, build_strategy
+from safl.runs.limits import check_size, check_timeout, expected_tasks, model_bytes
 from safl.runtimes import federation, ray_cluster, ray_simulation
 from safl.runtimes.guarded import Send, guarded
 from safl.server.tables import SemiAsyncResult
 from safl.speeds import build_fleet
 
 Finished = Iterator[tuple[int, SemiAsyncResult]]
+Play = Callable[..., SemiAsyncResult]  # of a Work, and optionally its workers
 
 # Starting workers takes seconds, about as long as training on this many examples.
 _LARGE_RUN_EXAMPLES = 60_000
@@ -58,7 +61,28 @@ def check(experiment: Experiment, cluster: str | None = None) -> None:
         )
     if cluster and experiment.runtime not in ("virtual", "ray"):
         raise SaflError(f"runtime={experiment.runtime} cannot use a Ray address. Use runtime=ray.")
+    if (cluster or experiment.runtime != "virtual") and has_tensor_hooks(experiment.model):
+        raise SaflError(
+            "A module's gradient hooks cannot be sent to another process. Give as model a class "
+            "or function that builds it and registers them."
+        )
+    check_timeout(experiment)
     check_size(experiment, cluster)
+
+
+def check_device(name: str | None) -> None:
+    if name not in (None, "cpu"):
+        from safl.learning.training import usable_device
+
+        usable_device(str(name))
+
+
+@contextmanager
+def workers_for(experiments: list[Experiment], workers: int | None) -> Iterator[int | None]:
+    """Inside it, workers run the user's code as it is here. If they cannot, there are none."""
+    codes = {id(code): code for each in experiments for code in each.own_objects}
+    with by_value(list(codes.values())) as travels:
+        yield workers if travels else 1
 
 
 def is_large(experiment: Experiment) -> bool:
@@ -84,7 +108,7 @@ def _gains_from_workers(experiment: Experiment, runs: int, cores: int) -> bool:
     return has_work and 2 * runs <= min(cores, experiment.num_clients)
 
 
-def play_all(works: list[Work], workers: int | None, cluster: str | None) -> Finished:
+def play_all(works: list[Work], workers: int | None, cluster: str | None, play: Play) -> Finished:
     """Each result with its index in `works`. Wall-clock runs go alone: they measure the machine."""
     if cluster and works:
         ray_cluster.check_address(cluster)
@@ -95,16 +119,16 @@ def play_all(works: list[Work], workers: int | None, cluster: str | None) -> Fin
     for (runtime, _), indices in batches.items():
         batch = [works[index] for index in indices]
         if runtime == "virtual" and not (cluster and batch[0].data):
-            finished = _in_processes(batch, workers)
+            finished = _in_processes(batch, workers, play)
         else:
             finished = _in_guarded_child(batch, cluster)
         yield from ((indices[position], result) for position, result in finished)
 
 
-def _in_processes(works: list[Work], workers: int | None) -> Finished:
+def _in_processes(works: list[Work], workers: int | None, play: Play) -> Finished:
     """A process for each run is fastest. Runs that would leave cores idle spread their clients."""
     if any(work.experiment.device != "cpu" for work in works):  # one process fills a GPU
-        yield from spread(play_virtually, works, workers or 1)
+        yield from spread(play, works, workers or 1)
         return
     cores, whole = workers or cpu_count(), len(works)
     rest = works[whole - whole % cores :]
@@ -112,9 +136,9 @@ def _in_processes(works: list[Work], workers: int | None) -> Finished:
         _gains_from_workers(w.experiment, len(rest), cores) for w in rest
     ):
         whole -= len(rest)
-    yield from spread(play_virtually, works[:whole], cores)
+    yield from spread(play, works[:whole], cores)
     for index, work in enumerate(works[whole:], start=whole):
-        yield index, play_virtually(work, workers or min(cores, work.experiment.num_clients))
+        yield index, play(work, workers or min(cores, work.experiment.num_clients))
 
 
 def _in_guarded_child(works: list[Work], cluster: str | None) -> Finished:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from joblib import cpu_count
 
 from safl.experiment import Experiment
-from safl.runs.dispatch import Compute
+from safl.runs.dispatch import Compute, workers_for
 from safl.runs.jobs import as_store, checked_jobs, combinations
 from safl.runs.limits import seconds_per_example
 from safl.runs.store import Store
@@ -34,7 +34,9 @@ def estimate(
     **axes: Iterable[Any],
 ) -> Estimate:
     """What `sweep` would train with these arguments, and about how long that takes here."""
-    jobs = checked_jobs(combinations(base, axes), as_store(store), Compute(workers))
+    experiments = combinations(base, axes)
+    with workers_for(experiments, workers) as workers:
+        jobs = checked_jobs(experiments, as_store(store), Compute(workers))
     real = [job for job in jobs if job.experiment.runtime != "virtual" and not job.run]
     virtual = [job for job in jobs if job.experiment.runtime == "virtual" and job.experiment.train]
     done = {job.training_key for job in virtual if job.run}

@@ -1,28 +1,40 @@
 """Tells whether a stored run is still what today's code and data would give.
 
-Code is judged by behaviour, so a refactor costs no retraining: the full-size schedule must be
-the same exactly, and a miniature training within a tolerance, as floats differ by processor.
+A user's code is judged by its text. Built-in code is judged by behaviour, so a refactor costs no
+retraining: schedules must be the same exactly, and models within a tolerance, as floats differ by
+processor.
 """
 
-import hashlib
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from safl.experiment import Experiment
 from safl.learning.catalog import DATASETS
-from safl.learning.data import Data, Examples, Splits, load_data
-from safl.runs.assembly import Work, build_strategy, first_model, play_virtually
-from safl.server.tables import SemiAsyncResult, Tables
-from safl.strategies.levelled import Levelled
+from safl.learning.data import Data, DataInMemory, Examples, load_data
+from safl.own_code.digest import digest, shallow_digest
+from safl.own_code.reach import Reach, global_names
+from safl.own_code.snapshot import Snapshot
+from safl.runs.assembly import (
+    Work,
+    build_strategy,
+    first_model,
+    play_virtually,
+    strategy_keywords,
+    strategy_parameters,
+)
+from safl.runs.behaviour import behaviour
+from safl.runs.earlier import changed_since_0_4
+from safl.runtimes.execution import seeded
+from safl.server.tables import SemiAsyncResult
+from safl.staleness import as_rule
+from safl.strategies.catalog import STRATEGIES, built_in, own_keywords
 
-_TOLERANCE = 1e-3
+Fingerprint = dict[str, Any]
+
+_TOLERANCE, _TOLERANCE_OF_TRIALS = 1e-3, 1e-4
 _MINIATURE_ROWS = 60
 _KEPT_IN_MINIATURE = (
     *("dataset_name", "model", "fraction_evaluate", "held_out_share"),
@@ -30,56 +42,100 @@ _KEPT_IN_MINIATURE = (
 )
 
 
-def schedule_digest(tables: Tables) -> str:
-    """Changes with any time, order or weight of a run's updates."""
-    columns = ["client", "sent_round", "sent_at", "arrived_at", "duration", "aggregated_round"]
-    columns += ["staleness", "staleness_weight", "examples", "outcome"]
-    return _digest(tables.updates[columns]) + _digest(tables.rounds[["time", "updates"]])
-
-
-def order_digest(tables: Tables) -> str:
-    """Changes only with what training depends on: whose update, from which model, used when."""
-    used = tables.updates.query("outcome == 'aggregated'")
-    columns = ["client", "sent_round", "aggregated_round", "staleness_weight"]
-    return _digest(used[columns]) + _digest(tables.rounds[["round"]])
-
-
-def fingerprint(experiment: Experiment, rehearsal: SemiAsyncResult | None) -> dict[str, Any]:
+def fingerprint(experiment: Experiment, rehearsal: SemiAsyncResult | None) -> Fingerprint:
     """`rehearsal` is the whole run on the virtual clock, with a stand-in for training."""
+    return {
+        **of_code(experiment),
+        "schedule": rehearsal and rehearsal.schedule_digest(),
+        "miniature": numbers_of(experiment, rehearsal),
+    }
+
+
+def of_code(experiment: Experiment) -> Fingerprint:
+    """The parts that need neither a rehearsal nor a training."""
+    weights = list(map(as_rule(experiment.staleness_decay), range(12)))
+    return {"code": _own_text(experiment), **_trials(experiment), "weights": _rounded(weights)}
+
+
+def numbers_of(experiment: Experiment, rehearsal: SemiAsyncResult | None) -> list[float]:
     merged = rehearsal.arrays.to_numpy_ndarrays() if rehearsal else []
     norms = [np.linalg.norm(array + shift) for array in merged for shift in (0, 1)]
-    found = {
-        "schedule": rehearsal and schedule_digest(rehearsal),
-        "miniature": miniature_of(experiment) + _rounded(norms),
-    }
-    # A short rehearsal has no direction that is weak enough to show how far it would be raised.
-    if merged and isinstance(rule := build_strategy(Work(experiment)), Levelled):
-        return found | {"boost": [rule.most_boost, rule.fading]}
-    return found
-
-
-def are_close(then: list[float], now: list[float]) -> bool:
-    return len(then) == len(now) and np.allclose(then, now, rtol=_TOLERANCE, atol=0)
+    return miniature_of(experiment) + _rounded(norms)
 
 
 def what_changed(
-    provenance: dict[str, Any], current: dict[str, Any], data: Data | None
+    experiment: Experiment, provenance: dict[str, Any], current: Fingerprint, data: Data | None
 ) -> str | None:
     """Why a run is outdated, if it is. With no data at hand, its recorded data stands."""
-    stored = provenance.get("fingerprint")
-    if not stored or stored["schedule"] != current["schedule"]:
+    if not (stored := provenance.get("fingerprint")):
+        return "nothing shows what made it"
+    if "code" not in stored and (reason := changed_since_0_4(experiment)):
+        return reason
+    known = current | stored  # an earlier format has fewer parts
+    if known["code"] != current["code"]:
+        return "your code has changed"
+    if known.get("schedule") != current.get("schedule"):
         return "the schedule has changed"
     if data and data.about["fingerprint"] != provenance["data"]["fingerprint"]:
         return "it was trained on another copy of the data"
-    is_alike = stored.get("boost") == current.get("boost")
-    if not (is_alike and are_close(stored["miniature"], current["miniature"])):
+    parameters = strategy_parameters(experiment)
+    for name, then in provenance.get("parameters", {}).items():
+        if parameters.get(name, then) != then:
+            return f"the strategy's {name} has changed"
+    if not (
+        known["times"] == current["times"]
+        and _are_close(known["models"], current["models"], _TOLERANCE_OF_TRIALS)
+        and _are_close(known["weights"], current["weights"], _TOLERANCE_OF_TRIALS)
+    ):
+        return "the strategy now acts otherwise"
+    numbers = current.keys() & {"miniature", "training"}
+    if not all(_are_close(known[name], current[name], _TOLERANCE) for name in numbers):
         return "training now gives other numbers"
     return None
 
 
-def _digest(table: pd.DataFrame) -> str:
-    text = table.to_csv(index=False, float_format="%.6f", lineterminator="\n")
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def _are_close(then: list[float], now: list[float], tolerance: float) -> bool:
+    return then == now or (len(then) == len(now) and np.allclose(then, now, tolerance, atol=0))
+
+
+def _own_text(experiment: Experiment) -> dict[str, str]:
+    """What it builds counts too, as that may come from a file or the environment."""
+    found = {}
+    if is_users(kind := experiment.strategy):
+        found["strategy"] = digest(kind)
+        with Snapshot(kind), seeded(experiment.seed):
+            strategy = build_strategy(Work(experiment))
+            getattr(strategy, "reset", dict)()
+            found["strategy as built"] = shallow_digest(_set_by(kind, strategy))
+    if experiment.train and experiment.model in experiment.own_code:
+        from safl.learning.training import model_of
+
+        found["model"] = digest(maker := experiment.resolved(experiment.model))
+        with Snapshot(maker):
+            found["model as built"] = digest(model_of(experiment))
+    return found
+
+
+def is_users(kind: type) -> bool:
+    return Reach(kind).is_own(kind)
+
+
+def _set_by(kind: type, strategy: object) -> dict[str, Any]:
+    """The attributes that the user's own methods assign."""
+    reach = Reach(kind, deep=False)
+    functions = (v for v, _ in reach if isinstance(v, FunctionType) and reach.is_own(v))
+    names = {name for each in functions for name in global_names(each.__code__, "STORE_ATTR")}
+    return {name: value for name, value in sorted(vars(strategy).items()) if name in names}
+
+
+def _trials(experiment: Experiment) -> dict[str, Any]:
+    """A user's strategy has those of the built-in one that it extends."""
+    kind, given = experiment.strategy, strategy_keywords(experiment)
+    if is_users(kind):
+        known = set(map(built_in, STRATEGIES))
+        kind = next(parent for parent in kind.__mro__ if parent in known)
+    modes = own_keywords(kind).keys() & given.keys() & {"memory", "synchronous"}
+    return behaviour(kind, **{name: given[name] for name in sorted(modes)})
 
 
 def miniature_of(experiment: Experiment) -> list[float]:
@@ -112,21 +168,18 @@ def _takes_the_usual_rate(experiment: Experiment) -> bool:
 
 def _outcome(miniature: Experiment) -> list[float]:
     """Each round's loss and accuracy, and how far each array moved."""
-    with few_rows(miniature) as data:
-        result = play_virtually(Work(miniature, data))
+    result = play_virtually(Work(miniature, few_rows(miniature)))
     pairs = zip(result.arrays.values(), first_model(miniature).values(), strict=True)
-    moves = [np.linalg.norm(after.numpy() - before.numpy()) for after, before in pairs]
+    with np.errstate(invalid="ignore"):  # a mask may be infinite
+        moves = [np.linalg.norm(after.numpy() * 1.0 - before.numpy()) for after, before in pairs]
     return _rounded([*result.rounds.loss, *result.rounds.accuracy, *moves])
 
 
 _remembered_outcome = cache(_outcome)
 
 
-@contextmanager
-def few_rows(experiment: Experiment) -> Iterator[Data]:
-    examples = _few_examples(experiment)
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Data.write(Path(scratch, "data"), Splits(examples, examples))
+def few_rows(experiment: Experiment) -> Data:
+    return DataInMemory(_few_examples(experiment))
 
 
 def _few_examples(miniature: Experiment) -> Examples:

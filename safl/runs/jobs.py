@@ -22,11 +22,12 @@ from safl.learning.data import Data
 from safl.processes import spread
 from safl.runs.assembly import Work, play_virtually
 from safl.runs.dispatch import Compute, check
-from safl.runs.fingerprint import fingerprint, order_digest
+from safl.runs.fingerprint import Fingerprint, fingerprint
 from safl.runs.limits import check_tables, expected_tasks
 from safl.runs.progress import progress
 from safl.runs.record import Run, as_run
 from safl.runs.store import Store
+from safl.runs.unused import refuse_unused
 from safl.server.tables import LEARNING_COLUMNS, SemiAsyncResult
 from safl.strategies.catalog import AVERAGING
 
@@ -49,7 +50,7 @@ _TIMING_SETTINGS = {
 class Job:
     experiment: Experiment
     schedule: SemiAsyncResult  # the run on the virtual clock, without training
-    fingerprint: dict[str, Any]
+    fingerprint: Fingerprint
     data: Data | None = None
     run: Run | None = None
 
@@ -74,7 +75,7 @@ class Job:
         is_timed = experiment.slow_only_labels or experiment.evaluation_interval
         timing = _TIMING_SETTINGS if experiment.name in AVERAGING and not is_timed else ()
         learning = {key: value for key, value in settings.items() if key not in timing}
-        return json.dumps(learning), order_digest(self.schedule)
+        return json.dumps(learning), self.schedule.order_digest()
 
     def finish(self, played: Experiment, result: SemiAsyncResult, store: Store | None) -> Run:
         origin = as_run(played, self.data, result).provenance
@@ -98,6 +99,7 @@ class Job:
         )
         if store:
             store.save(self.run)
+            store.end(self.experiment)
         return self.run
 
 
@@ -115,19 +117,21 @@ def combinations(base: Experiment, axes: dict[str, Iterable[Any]]) -> list[Exper
         sizes = " × ".join(f"{len(axis):,} {name}" for name, axis in values.items())
         raise SaflError(f"A sweep takes 1 to {MAX_RUNS:,} runs, and this one has {sizes}.")
     points = itertools.product(*values.values())
-    return [base.replace(**dict(zip(values, each, strict=True))) for each in points]
+    experiments = [base.replace(**dict(zip(values, each, strict=True))) for each in points]
+    refuse_unused(experiments)
+    return experiments
 
 
 def checked_jobs(experiments: list[Experiment], store: Store | None, compute: Compute) -> list[Job]:
-    distinct = _distinct(experiments)
-    check_tables(sum(map(expected_tasks, distinct)))
-    for experiment in distinct:
+    each_once = distinct(experiments)
+    check_tables(sum(map(expected_tasks, each_once)))
+    for experiment in each_once:
         check(experiment, compute.ray_address)
-    planned = {job.experiment: job for job in plan(distinct, store, compute)}
-    return [planned[experiment] for experiment in distinct]
+    planned = {job.experiment: job for job in plan(each_once, store, compute)}
+    return [planned[experiment] for experiment in each_once]
 
 
-def _distinct(experiments: list[Experiment]) -> list[Experiment]:
+def distinct(experiments: list[Experiment]) -> list[Experiment]:
     firsts: dict[Experiment, Experiment] = {}
     for experiment in experiments:
         first = firsts.setdefault(experiment, experiment)

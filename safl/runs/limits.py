@@ -11,7 +11,7 @@ import psutil
 from safl.errors import SaflError
 from safl.experiment import Experiment
 from safl.learning.catalog import DatasetSpec
-from safl.runs.assembly import first_model, strategy_class
+from safl.runs.assembly import first_model
 from safl.speeds import build_fleet
 from safl.strategies.forecast import Forecasting
 from safl.strategies.local import Local
@@ -41,6 +41,20 @@ def check_size(experiment: Experiment, cluster: str | None) -> None:
         )
 
 
+def check_timeout(experiment: Experiment) -> None:
+    """A timeout that nobody chose must not drop a client that is merely slow."""
+    if "timeout" in experiment.model_fields_set or experiment.fleet_seconds:
+        return
+    latency = build_fleet(experiment, None).latency
+    asked = range(min(experiment.num_clients, _CLIENTS_ASKED))
+    seconds, client = max((latency(client, 0), client) for client in asked)
+    if seconds > experiment.timeout:
+        raise SaflError(
+            f"Client {client} needs {seconds:,.0f} s for a task, and the default timeout of "
+            f"{experiment.timeout:,.0f} s would drop it. Give a longer timeout, or that one."
+        )
+
+
 def check_tables(tasks: float) -> None:
     """Of one run, or of all in a sweep."""
     needed, free = tasks * _BYTES_PER_ROW / 1e9, _free_gigabytes()
@@ -58,9 +72,11 @@ def _free_gigabytes() -> float:
 def expected_tasks(experiment: Experiment) -> float:
     clients = experiment.num_clients
     per_round = (
-        clients if experiment.name == "SAFA" else min(experiment.degree, _at_work(experiment))
+        clients
+        if issubclass(experiment.strategy, SAFA)
+        else min(experiment.degree, _at_work(experiment))
     )
-    if (kind := strategy_class(experiment)).asynchronous:
+    if (kind := experiment.strategy).asynchronous:
         per_round = experiment.degree
     elif issubclass(kind, Forecasting):
         per_round = _at_work(experiment)
@@ -82,7 +98,8 @@ def seconds_per_example(experiment: Experiment) -> float:
     from safl.runtimes.execution import isolated
 
     trial = experiment.replace(local_steps=4)
-    with few_rows(trial) as data, isolated():
+    data = few_rows(trial)
+    with isolated():
         stacker = Stacker(Learner(trial, data), trial.batch_size)
         rows, rng = np.arange(len(data.train.labels)), np.random.default_rng(0)
         lessons = [Lesson(first_model(trial), rows, rng, 1e-6)] * stacker.size
@@ -95,14 +112,17 @@ def seconds_per_example(experiment: Experiment) -> float:
 
 
 def model_bytes(experiment: Experiment) -> int:
-    return _model_bytes(experiment.model, experiment.dataset)
+    return _model_bytes(experiment.resolved(experiment.model), experiment.dataset)
 
 
 @lru_cache(maxsize=8)
 def _model_bytes(model: Any, spec: DatasetSpec) -> int:
     from safl.learning.models import new_model
 
-    return sum(tensor.nbytes for tensor in new_model(model, spec, 0).state_dict().values())
+    built = new_model(model, spec, 0)
+    return sum(
+        each.numel() * each.element_size() for each in (*built.parameters(), *built.buffers())
+    )
 
 
 def _at_work(experiment: Experiment) -> int:
@@ -115,7 +135,7 @@ def _model_gigabytes(experiment: Experiment) -> float:
     """The papers' CNN among a few hundred clients is not worth loading torch for."""
     if not experiment.train or (experiment.model is None and experiment.num_clients <= 1000):
         return 0.0
-    kind, degree = strategy_class(experiment), experiment.degree
+    kind, degree = experiment.strategy, experiment.degree
     if issubclass(kind, Forecasting):
         degree = _at_work(experiment)
     # Each version lives until the last of the tasks that started from it ends.

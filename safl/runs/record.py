@@ -1,8 +1,10 @@
 """A finished run, and its folder on disk. docs/results.md describes the format."""
 
+import hashlib
 import json
 import platform
 import time
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,9 +23,19 @@ from safl.experiment import Experiment
 from safl.files import atomic_file
 from safl.learning.catalog import DATASETS, defaults_of
 from safl.learning.data import Data
-from safl.server.tables import ROUND_COLUMNS, UPDATE_COLUMNS, SemiAsyncResult, Tables, read_csv
+from safl.runs import earlier
+from safl.runs.assembly import strategy_parameters
+from safl.server import checkpoint
+from safl.server.tables import (
+    ROUND_COLUMNS,
+    TABLE_FILES,
+    UPDATE_COLUMNS,
+    SemiAsyncResult,
+    Tables,
+    read_csv,
+)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RUNNING = "running"
 FILES = ("config.json", "run.json", "rounds.csv", "updates.csv", "model.npz")
 
@@ -38,6 +50,9 @@ class Run(Tables):
 
     experiment: Experiment
     provenance: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.experiment = self.experiment.as_recorded()
 
     @property
     def data_title(self) -> str:
@@ -58,21 +73,33 @@ class Run(Tables):
 
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
+        refuse_others_files(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        about = {"format": FORMAT_VERSION, "stop_reason": self.stop_reason, **self.provenance}
+        about = {"format": FORMAT_VERSION, "stop_reason": RUNNING, **self.provenance}
         # Whenever a kill comes, run.json says "running" over any files that are not whole.
-        if self.stop_reason == RUNNING:
-            _write_json(folder / "run.json", about)
+        _write_json(folder / "run.json", about)
+        written = self._write_files(folder)
+        if self.stop_reason != RUNNING:
+            checksums = {name: _checksum(folder / name) for name in written}
+            ending = {"stop_reason": self.stop_reason, "checksums": checksums}
+            _write_json(folder / "run.json", about | ending)
+
+    def _write_files(self, folder: Path) -> list[str]:
         _write_json(folder / "config.json", self.experiment.settings())
         self.write_csv(folder)
-        _write_json(folder / "run.json", about)
+        return ["config.json", *TABLE_FILES]
 
     @staticmethod
     def load(folder: Path | str) -> "Run":
         folder = Path(folder)
         about = read_about(folder)
         with _reading(folder):
-            return Run(
+            checksums = about.pop("checksums", {})
+            for name, checksum in checksums.items():
+                is_there = name != "model.npz" or (folder / name).exists()  # it may have been moved
+                if name in FILES and is_there and _checksum(folder / name) != checksum:
+                    raise ValueError(f"{name} is not as it was written")
+            run = Run(
                 experiment=Experiment.from_settings(
                     json.loads((folder / "config.json").read_bytes())
                 ),
@@ -81,18 +108,39 @@ class Run(Tables):
                 stop_reason=about.pop("stop_reason"),
                 provenance=about,
             )
+            if not (
+                checksums or run.stop_reason == RUNNING or earlier.is_whole(run, run.experiment)
+            ):
+                raise ValueError("one of its tables is cut short")
+        return run
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class RunResult(Run, Result):
     """A run that is also a Flower Result, with the final model in `arrays`."""
 
-    def save(self, folder: Path | str) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        arrays: dict[str, Any] = {name: array.numpy() for name, array in self.arrays.items()}
-        with atomic_file(Path(folder) / "model.npz") as file:
-            np.savez(file, **arrays)
-        super().save(folder)
+    def _write_files(self, folder: Path) -> list[str]:
+        # np.savez would take an array named "file" for its own argument.
+        with atomic_file(folder / "model.npz") as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in self.arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array.numpy())
+        return [*super()._write_files(folder), "model.npz"]
+
+
+def refuse_others_files(folder: Path) -> None:
+    """Only safl's own run.json shows that files with its names are safl's."""
+    taken = [name for name in (*FILES, checkpoint.FILE) if (folder / name).exists()]
+    try:
+        if taken:
+            read_about(folder)
+    except NewerFormatError:
+        raise
+    except SaflError:
+        raise SaflError(
+            f"{folder} already has a {taken[0]}, and no run.json of safl's shows that safl wrote "
+            "it. Move it, or choose another folder."
+        ) from None
 
 
 def as_run(experiment: Experiment, data: Data | None, result: SemiAsyncResult) -> RunResult:
@@ -116,18 +164,21 @@ def read_about(folder: Path) -> dict[str, Any]:
     with _reading(folder):
         about = json.loads((folder / "run.json").read_bytes())
         is_newer = (found := about.pop("format")) > FORMAT_VERSION
+        if not (is_newer or about.keys() >= {"stop_reason", "clock", "finished_at"}):
+            raise ValueError("run.json is not safl's")
     if is_newer:
         raise NewerFormatError(
             f"{folder} has run format {found}, and this safl reads up to {FORMAT_VERSION}. "
             "Upgrade safl."
         )
-    return about
+    return earlier.provenance_from_format_3(about)
 
 
 def provenance(experiment: Experiment, data: Data | None) -> dict[str, Any]:
     return {
         "clock": "virtual" if experiment.runtime == "virtual" else "wall",
         "seed": experiment.seed,
+        "parameters": strategy_parameters(experiment),
         "data": data.about if data else None,
         "finished_at": time.time(),
         **environment(experiment.device),
@@ -145,6 +196,13 @@ def environment(device: str) -> dict[str, Any]:
     return {"versions": {"python": platform.python_version(), **versions}, "hardware": hardware}
 
 
+def _checksum(path: Path) -> str:
+    content = path.read_bytes()
+    if path.suffix != ".npz":  # Git may give a text file the line ends of another system
+        content = content.replace(b"\r\n", b"\n")
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
 def _write_json(path: Path, content: dict[str, Any]) -> None:
     with atomic_file(path) as file:
         file.write(json.dumps(content, indent=1).encode() + b"\n")
@@ -154,5 +212,5 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SaflError(f"{folder} does not hold a readable run: {error}") from error

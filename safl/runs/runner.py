@@ -1,13 +1,15 @@
 """Runs one experiment."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 from safl.experiment import Experiment
 from safl.learning.data import load_data
-from safl.runs.assembly import OnRound, Work
-from safl.runs.dispatch import check, play_all
-from safl.runs.folder import begin_in, finish_in
+from safl.runs.assembly import OnRound, Work, play_virtually
+from safl.runs.dispatch import check, check_device, play_all, workers_for
+from safl.runs.folder import begin_in, finish_in, reserved
 from safl.runs.record import RunResult, as_run
+from safl.runs.unused import refuse_unused
 
 
 def run(
@@ -25,13 +27,19 @@ def run(
     resumes a stopped run. One with more rounds or seconds extends a finished virtual run. Another
     run in that folder is replaced only with `overwrite`.
     """
+    refuse_unused([experiment])
     check(experiment, ray_address)
+    check_device(experiment.device if experiment.train else "cpu")
     data = load_data(experiment.dataset_name) if experiment.train else None
     folder = None if out is None else Path(out).resolve()
-    if folder:
-        begin_in(folder, experiment, data, overwrite)
-    ((_, result),) = play_all([Work(experiment, data, folder, on_round)], workers, ray_address)
-    finished = as_run(experiment, data, result)
-    if folder:
-        finish_in(folder, finished)
+    with ExitStack() as stack:
+        workers = stack.enter_context(workers_for([experiment], workers))
+        if folder:
+            stack.enter_context(reserved(folder))
+            begin_in(folder, experiment, data, overwrite)
+        work = Work(experiment, data, folder, on_round)
+        ((_, result),) = play_all([work], workers, ray_address, play_virtually)
+        finished = as_run(experiment, data, result)
+        if folder:
+            finish_in(folder, finished)
     return finished

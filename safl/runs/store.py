@@ -1,36 +1,30 @@
-"""A folder of finished runs, found again by their settings."""
+"""A folder of finished runs, found again by their settings. docs/results.md has its layout."""
 
-import hashlib
-import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safl.errors import SaflError
-from safl.experiment import Experiment, kebab
-from safl.files import atomic_folder
+from safl.experiment import PLAIN_DEFAULTS, Experiment
+from safl.files import atomic_folder, claim
 from safl.learning.data import Data, data_at_hand, slug
 from safl.own_code import short_name
-from safl.runs.fingerprint import what_changed
+from safl.runs import outcome_file
+from safl.runs.fingerprint import Fingerprint, what_changed
 from safl.runs.folder import begin_in
+from safl.runs.outcome_file import Outcome, Place
 from safl.runs.record import NewerFormatError, Run
-
-_DEFAULTS = {kebab(name): field.default for name, field in Experiment.model_fields.items()}
-_DEFAULTS |= {"fleet-seconds": None, "staleness-decay": "constant"}
-
-
-def settings_digest(experiment: Experiment) -> str:
-    """Defaults are left out, so a setting that a later release adds moves no stored run."""
-    chosen = {key: value for key, value in experiment.settings().items() if value != _DEFAULTS[key]}
-    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:10]
 
 
 @dataclass(frozen=True)
 class Store:
-    """Runs that finished before `fresh_since` (a Unix time) are trained again.
+    """It keeps a run whole, or as the outcome that a study makes of it, and judges both alike.
 
-    So are outdated ones, unless they are `precious`: then they stop the sweep instead.
+    Runs that finished before `fresh_since` (a Unix time) are trained again. So are outdated ones,
+    unless they are `precious`: then they stop the sweep instead.
     """
 
     root: Path
@@ -46,10 +40,10 @@ class Store:
             f"slow{experiment.number_slow}",
             f"run{experiment.run_id}",
         ]
-        return self.root / "-".join([*words, settings_digest(experiment)])
+        return self.root / "-".join([*words, experiment.digest()])
 
     def find(
-        self, experiment: Experiment, fingerprint: dict[str, Any], data: Data | None = None
+        self, experiment: Experiment, fingerprint: Fingerprint, data: Data | None = None
     ) -> Run | None:
         """The stored run, if there is one and it is what would be computed today."""
         folder = self.folder(experiment)
@@ -60,47 +54,88 @@ class Store:
         except NewerFormatError:
             raise
         except SaflError as error:
-            return self._outdated(folder, f"it is damaged ({error.__cause__})")
-        if run.provenance["finished_at"] < self.fresh_since:
+            self._refuse_if_precious(folder, f"it is damaged ({error.__cause__})", fingerprint)
             return None
         if experiment.runtime != "virtual" and run.has_failed:  # another try may go better
             return None
-        if run.experiment != experiment:
-            return self._outdated(folder, "a default setting has changed")
-        reason = what_changed(run.provenance, fingerprint, data or self.data_to_check(experiment))
-        return self._outdated(folder, reason) if reason else run
+        settings, run.experiment = run.experiment.settings(), experiment.as_recorded()
+        is_current = self._judge(folder, settings, run.provenance, experiment, fingerprint, data)
+        return run if is_current else None
 
-    def data_to_check(self, experiment: Experiment) -> Data | None:
-        """A download that other work has left in the cache does not outdate precious runs."""
-        name = experiment.dataset_name
-        return data_at_hand(name, downloaded=not self.precious) if experiment.train else None
+    def find_outcome(
+        self, place: Place, experiment: Experiment, fingerprint: Fingerprint, data: Data | None
+    ) -> Outcome | None:
+        path = self.root / place.file
+        if not (found := outcome_file.read(path).get(place.key)):
+            return None
+        if found.fault:
+            self._refuse_if_precious(path, found.fault, fingerprint)
+            return None
+        settings = found.settings or experiment.settings()  # in format 1, its key stands for them
+        is_current = self._judge(path, settings, found.provenance, experiment, fingerprint, data)
+        return found if is_current else None
 
     def save(self, run: Run) -> None:
         with atomic_folder(self.folder(run.experiment), replace=True) as draft:
             run.save(draft)
-        self.end(run.experiment)
 
-    def begin(self, experiment: Experiment, data: Data | None) -> Path:
-        """A folder for the run's checkpoint, with that of a stopped attempt if it is current."""
-        folder = self._unfinished(experiment)
-        try:
-            begin_in(folder, experiment, data)
-        except SaflError:
-            begin_in(folder, experiment, data, overwrite=True)
-        return folder
+    def save_outcome(self, place: Place, outcome: Outcome) -> None:
+        outcome_file.add(self.root / place.file, place.key, outcome)
+
+    @contextmanager
+    def unfinished(
+        self, experiment: Experiment, data: Data | None, fingerprint: Fingerprint
+    ) -> Iterator[Path | None]:
+        """A folder for the run's checkpoint, with that of a stopped attempt if it is current.
+
+        There is none while another sweep trains the same run.
+        """
+        with claim(folder := self._unfinished(experiment)) as is_ours:
+            if is_ours:
+                try:
+                    begin_in(folder, experiment, data, current=fingerprint)
+                except SaflError:
+                    for file in folder.glob("[!.]*"):
+                        file.unlink()
+                    begin_in(folder, experiment, data, current=fingerprint)
+            yield folder if is_ours else None
 
     def end(self, experiment: Experiment) -> None:
-        shutil.rmtree(self._unfinished(experiment), ignore_errors=True)
+        if (folder := self._unfinished(experiment)).exists():
+            with claim(folder) as is_ours:
+                if is_ours:
+                    shutil.rmtree(folder, ignore_errors=True)
 
     def _unfinished(self, experiment: Experiment) -> Path:
         return self.root.resolve() / f".{self.folder(experiment).name}"
 
-    def _outdated(self, folder: Path, reason: str) -> Run | None:
-        self.refuse_if_precious(folder, reason)
-        return None
+    def _judge(
+        self,
+        path: Path,
+        settings: dict[str, Any],
+        provenance: dict[str, Any],
+        experiment: Experiment,
+        fingerprint: Fingerprint,
+        data: Data | None,
+    ) -> bool:
+        if provenance["finished_at"] < self.fresh_since:
+            return False
+        if fingerprint["code"] and "code" not in (provenance.get("fingerprint") or {}):
+            return False  # it has no text to compare the user's with
+        reason: str | None = "a default setting has changed"
+        stored = PLAIN_DEFAULTS | settings
+        if all(stored[key] == value for key, value in experiment.settings().items()):
+            if experiment.train and not data:
+                # A download that other work has left in the cache does not outdate precious runs.
+                data = data_at_hand(experiment.dataset_name, downloaded=not self.precious)
+            reason = what_changed(experiment, provenance, fingerprint, data)
+        if reason:
+            self._refuse_if_precious(path, reason, fingerprint)
+        return not reason
 
-    def refuse_if_precious(self, path: Path, reason: str) -> None:
-        if self.precious and not self.fresh_since:
+    def _refuse_if_precious(self, path: Path, reason: str, fingerprint: Fingerprint) -> None:
+        """A run of the user's own code is never precious, as they expect an edit to retrain it."""
+        if self.precious and not (self.fresh_since or fingerprint["code"]):
             raise SaflError(
                 f"The stored run {path} is outdated: {reason}. Delete that to retrain it, or "
                 "retrain all with FRESH=1 (safl reproduce --fresh), which can take hours."

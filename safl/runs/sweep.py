@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from safl.analysis.metrics import Runs
 from safl.experiment import Experiment
 from safl.learning.data import Data, load_data
-from safl.runs.assembly import Work
-from safl.runs.dispatch import Compute, is_large, play_all
-from safl.runs.fingerprint import schedule_digest
+from safl.runs.assembly import OnRound, Work, play_apart
+from safl.runs.dispatch import Compute, check_device, is_large, play_all, workers_for
+from safl.runs.fingerprint import Fingerprint
+from safl.runs.folder import fingerprint_to_resume
 from safl.runs.jobs import Job, as_store, checked_jobs, combinations, plan
 from safl.runs.progress import shared_progress
 from safl.runs.store import Store
+from safl.server.tables import SemiAsyncResult
 
 
 def sweep(
@@ -37,7 +40,14 @@ def run_all(
 ) -> Runs:
     """A run for each experiment, in order. All are checked before any is trained."""
     compute = compute or Compute()
+    with workers_for(experiments, compute.workers) as workers:
+        return _run_all(experiments, store, compute._replace(workers=workers))
+
+
+def _run_all(experiments: list[Experiment], store: Store | None, compute: Compute) -> Runs:
     jobs = checked_jobs(experiments, store, compute)
+    for device in {job.experiment.device for job in jobs if job.experiment.train and not job.run}:
+        check_device(compute.device or device)
     if store:
         store.root.mkdir(parents=True, exist_ok=True)
     for job in jobs:
@@ -56,8 +66,10 @@ def stored_runs(
 ) -> Runs:
     """Those of the experiments that are stored and current. Nothing is trained."""
     present = [each for each in dict.fromkeys(experiments) if store.folder(each).is_dir()]
-    jobs = plan(present, store, compute or Compute())
-    runs = {job.experiment: job.run for job in jobs if job.run}
+    compute = compute or Compute()
+    with workers_for(present, compute.workers) as workers:
+        jobs = plan(present, store, compute._replace(workers=workers))
+        runs = {job.experiment: job.run for job in jobs if job.run}
     return Runs(runs[experiment] for experiment in present if experiment in runs)
 
 
@@ -91,7 +103,7 @@ def _train_virtually(jobs: list[Job], store: Store | None, compute: Compute) -> 
 def _share_training(twins: list[Job], store: Store | None) -> None:
     for trained in twins:
         # The schedules differ if, say, a diverged update was rejected.
-        if trained.run and schedule_digest(trained.run) == trained.fingerprint["schedule"]:
+        if trained.run and trained.run.schedule_digest() == trained.fingerprint["schedule"]:
             for job in twins:
                 if not job.run:
                     job.finish_like(trained.run, store)
@@ -110,17 +122,32 @@ def _play(
     rounds = [len(job.schedule.rounds) for job in jobs]
     with shared_progress(title, sizes, rounds) as steps:
         works = [
-            Work(played, job.data, _checkpoint_folder(played, job.data, store), step)
+            _work(compute.placed(job.experiment), job.data, step, store)
             for job, step in zip(jobs, steps, strict=True)
-            for played in [compute.placed(job.experiment)]
         ]
-        for index, result in play_all(works, compute.workers, compute.ray_address):
+        for index, result in play_all(works, compute.workers, compute.ray_address, _play_one):
             jobs[index].finish(works[index].experiment, result, store)
             steps[index](rounds[index])  # a resumed or remote run has not told of every round
             yield jobs[index]
 
 
-def _checkpoint_folder(played: Experiment, data: Data | None, store: Store | None) -> Path | None:
+@dataclass(frozen=True)
+class _Resumable(Work):
+    """It claims its folder in the store only once a process begins on it."""
+
+    store: Store | None = None
+    fingerprint: Fingerprint | None = None
+
+
+def _work(played: Experiment, data: Data | None, step: OnRound, store: Store | None) -> Work:
     """A small run is quicker to redo, and a measurement must be of one uninterrupted run."""
-    worthwhile = is_large(played) and played.runtime == "virtual"
-    return store.begin(played, data) if store and worthwhile else None
+    if store and is_large(played) and played.runtime == "virtual":
+        return _Resumable(played, data, None, step, store, fingerprint_to_resume(played))
+    return Work(played, data, None, step)
+
+
+def _play_one(work: Work, workers: int = 1) -> SemiAsyncResult:
+    if not (isinstance(work, _Resumable) and work.store and work.fingerprint):
+        return play_apart(work, workers)
+    with work.store.unfinished(work.experiment, work.data, work.fingerprint) as folder:
+        return play_apart(replace(work, folder=folder), workers)

@@ -58,10 +58,17 @@ def copy_content(content: RecordDict) -> RecordDict:
 
 
 def execute_here(app: ClientApp, work: list[NodeWork]) -> list[tuple[Context, list[Message]]]:
+    states = None if "torch" in sys.modules else [copy_content(c.state) for c, _ in work]
     with isolated():
-        return [
+        done = [
             (context, [_reply(app, call, context) for call in calls]) for context, calls in work
         ]
+    if states is None or "torch" not in sys.modules:
+        return done
+    # The app has only now imported torch, which was neither seeded nor held to one thread.
+    for (context, _), state in zip(work, states, strict=True):
+        context.state = state
+    return execute_here(app, work)
 
 
 def _reply(app: ClientApp, call: Call, context: Context) -> Message:
@@ -82,6 +89,15 @@ def _seed_global_generators(seed: int) -> None:
     np.random.seed(seed)  # noqa: NPY002
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
+        if torch.cuda.is_available():  # `torch.manual_seed` would take long to find that out
+            torch.cuda.manual_seed_all(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with isolated():
+        _seed_global_generators(seed)
+        yield
 
 
 @contextmanager
@@ -93,6 +109,8 @@ def isolated() -> Iterator[None]:
         restore.enter_context(one_thread())
         if torch := sys.modules.get("torch"):
             restore.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                restore.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         yield

@@ -54,7 +54,7 @@ class Federation:
 
     def run(self, work: Work, out: Path, while_running: Callable[[], None]) -> None:
         """`flwr run`, to its end. It exits with 0 when the app fails, so the status is asked."""
-        settings = work.experiment.settings() | {"out": str(out)}
+        settings = work.experiment.settings() | {"out": str(out), "checked": True}
         config = {
             key: json.dumps(value) if isinstance(value, list | dict) else value
             for key, value in settings.items()

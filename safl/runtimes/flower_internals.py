@@ -9,7 +9,7 @@ from threading import Event
 from typing import Any
 
 import psutil
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
@@ -33,6 +33,13 @@ def claim_server_identity() -> int:
 
 def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
+
+
+def expiry_notice(message: Message) -> Message:
+    """What a SuperLink gives for a message that has outlived its TTL."""
+    notice = Message(Error(ErrorCode.MESSAGE_UNAVAILABLE, "its TTL has passed"), reply_to=message)
+    notice.metadata.__dict__.update(_src_node_id=SUPERLINK_NODE_ID, _group_id="")
+    return notice
 
 
 def with_content(message: Message, content: RecordDict) -> Message:

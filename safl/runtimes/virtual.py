@@ -14,12 +14,16 @@ from safl.emulation import CRASH, is_training, report_timing
 from safl.errors import SaflError
 from safl.fleet import Fleet, Latency
 from safl.fleet_file import pickup_wait
+from safl.own_code.digest import digests_by_name
+from safl.own_code.travel import modules_of
+from safl.processes import forget_edited
 from safl.runtimes.ahead import ahead_for
 from safl.runtimes.execution import Call, NodeWork, copy_content, execute
 from safl.runtimes.flower_internals import (
     FIRST_NODE_ID,
     Run,
     claim_server_identity,
+    expiry_notice,
     set_message_id,
     with_content,
 )
@@ -41,12 +45,14 @@ class _Pending(NamedTuple):
     seconds: float
     due_tick: int
     crashes: bool
+    expires_at: float = math.inf
 
 
 class VirtualGrid(Grid):
     """Runs `client_app` on `num_nodes` nodes, with time passing only when the server waits.
 
     A training reply is due `latency(client, task)` seconds after its push; `inf` never replies.
+    As in Flower, a message whose `ttl` passes first gets an error reply.
     A `Fleet` in its place adds crashes, absences and drift. Other messages are answered at once.
 
     A message is computed when its reply is pulled, or with several `workers` (processes) shortly
@@ -73,7 +79,7 @@ class VirtualGrid(Grid):
         self._fleet = Fleet.of(latency)
         self._node_poll_seconds = node_poll_seconds
         self._replied_at: dict[int, float] = {}
-        self._seed = seed
+        self._seed, self._run_config = seed, dict(run_config or {})
         self._workers = workers
         self._run = Run.create_empty(claim_server_identity())
         self._contexts = {
@@ -87,6 +93,8 @@ class VirtualGrid(Grid):
             for client in range(num_nodes)
         }
         self._nodes = tuple(self._contexts)
+        if workers > 1:
+            forget_edited(modules_of(vars(client_app)))
         self._ahead = ahead_for(client_app, self._contexts, workers)
         self._tick = 0
         self._messages_pushed = 0
@@ -193,6 +201,19 @@ class VirtualGrid(Grid):
 
     # Checkpoints
 
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint must agree on to be of this grid."""
+        code = digests_by_name([vars(self._client_app), vars(self._fleet)])
+        faults = {name: value for name, value in vars(self._fleet).items() if not callable(value)}
+        return {
+            "number of nodes": len(self._nodes),
+            "seed of the grid": self._seed,
+            "run_config": self._run_config,
+            "node_poll_seconds": self._node_poll_seconds,
+            "fleet": faults,
+            **{f"{name} of the clients": digest for name, digest in code.items()},
+        }
+
     def snapshot(self) -> dict[str, Any]:
         """The time, every node's state and every task in flight, as plain data and records."""
         return {
@@ -225,9 +246,11 @@ class VirtualGrid(Grid):
 
     def _answer(self, due: dict[str, _Pending]) -> dict[str, Message]:
         replies, by_node = {}, defaultdict[int, list[Call]](list)
-        for key, (call, *_, crashes) in due.items():
+        for key, (call, *_, crashes, expires_at) in due.items():
             node = call.message.metadata.dst_node_id
-            if crashes:
+            if self.now >= expires_at:  # Flower also drops a reply that is pulled too late
+                replies[key] = expiry_notice(call.message)
+            elif crashes:
                 replies[key] = Message(Error(*CRASH), reply_to=call.message)
             elif self._ahead and node not in by_node and (reply := self._ahead.take(key)):
                 replies[key] = reply
@@ -250,12 +273,15 @@ class VirtualGrid(Grid):
         task = self._sent[client, training]
         self._sent[client, training] += 1
         seconds, crashes = self._fleet.fate(client, task, self.now) if training else (0.0, False)
-        if seconds < math.inf and not (crashes and self._fleet.silent_crashes):
-            call = Call(with_content(message, content), (self._seed, client, task, training))
-            due_tick = self._tick + _ticks(
-                seconds + (self._pick_up(client, seconds) if training else 0)
-            )
-            self._hold(_Pending(call, seconds, due_tick, crashes))
+        if crashes and self._fleet.silent_crashes:
+            seconds = math.inf
+        wait = self._pick_up(client, seconds) if training and seconds < math.inf else 0.0
+        call = Call(with_content(message, content), (self._seed, client, task, training))
+        if (ttl := message.metadata.ttl) > wait + seconds:
+            due_tick = self._tick + _ticks(seconds + wait)
+            self._hold(_Pending(call, seconds, due_tick, crashes, self.now + ttl))
+        elif ttl < math.inf:
+            self._hold(_Pending(call, math.inf, self._tick + _ticks(ttl), False, self.now))
         return message_id
 
     def _pick_up(self, client: int, seconds: float) -> float:
@@ -271,5 +297,6 @@ class VirtualGrid(Grid):
         message_id = pending.call.message.metadata.message_id
         self._pending[message_id] = pending
         heapq.heappush(self._arrivals, (pending.due_tick, int(message_id)))
-        if self._ahead and is_training(pending.call.message) and not pending.crashes:
+        is_answered = not pending.crashes and pending.seconds < math.inf
+        if self._ahead and is_training(pending.call.message) and is_answered:
             self._ahead.offer(message_id, pending.call, pending.due_tick)

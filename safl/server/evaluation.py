@@ -8,25 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from flwr.app import Message, MetricRecord
 
 from safl.server.link import Link
-from safl.server.replies import find_fault, make_alike
+from safl.server.metrics import Metrics, with_rare
+from safl.server.replies import find_fault
 
 if TYPE_CHECKING:
     from safl.strategies.fedsasync import FedSaSync
 
 log = getLogger("flwr")
-
-# Ours, and those of Flower's app templates.
-_METRIC_NAMES = {
-    "loss": ("loss", "eval_loss", "test_loss"),
-    "accuracy": ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "acc"),
-}
-
-
-def loss_and_accuracy(metrics: MetricRecord | None) -> dict[str, object]:
-    return {
-        column: next((metrics[name] for name in names if metrics and name in metrics), math.nan)
-        for column, names in _METRIC_NAMES.items()
-    }
 
 
 class _Request(NamedTuple):
@@ -38,7 +26,10 @@ class _Request(NamedTuple):
 class Evaluations:
     """Collects replies whenever they come, and credits them to the round that they evaluate."""
 
-    def __init__(self, strategy: "FedSaSync", link: Link, timeout: float) -> None:
+    def __init__(
+        self, strategy: "FedSaSync", link: Link, timeout: float, reported: Metrics
+    ) -> None:
+        self._reported = reported
         self.metrics: dict[int, MetricRecord] = {}
         self.clients_by_round: dict[int, int] = {}
         self.in_flight: dict[str, _Request] = {}
@@ -51,7 +42,9 @@ class Evaluations:
 
     def send(self, server_round: int, messages: list[Message]) -> None:
         deadline = self._link.now + self._timeout
-        for message, message_id in zip(messages, self._link.push(messages), strict=True):
+        for message, message_id in zip(
+            messages, self._link.push(self._link.outliving(messages, self._timeout)), strict=True
+        ):
             if message_id is None:
                 continue
             self.in_flight[message_id] = _Request(
@@ -112,7 +105,8 @@ class Evaluations:
         if self._outstanding[server_round] or not (replies := self._replies.pop(server_round, [])):
             return
         replies.sort(key=lambda reply: reply.metadata.src_node_id)
-        make_alike(replies)
+        rare = self._reported.make_alike(replies)
         self.clients_by_round[server_round] = len(replies)
-        if (metrics := self._strategy.aggregate_evaluate(server_round, replies)) is not None:
+        metrics = with_rare(self._strategy.aggregate_evaluate(server_round, replies), rare)
+        if metrics is not None:
             self.metrics[server_round] = metrics

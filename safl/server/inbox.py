@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flwr.app import ArrayRecord, Error, Message, MessageType, RecordDict
 
+from safl.errors import SaflError
 from safl.server.evaluation import Evaluations
 from safl.server.ledger import Ledger, Task
 from safl.server.link import Link
@@ -22,6 +23,7 @@ _WARNINGS_OF_A_KIND = 5
 # Beyond both of these, a round folds replies into its mean as they come.
 _REPLIES_HELD, _BYTES_HELD = 4, 32_000_000
 _REPLIES_QUEUED = 64
+_NODES_THAT_SHOW_A_MISFIT = 10
 
 
 class Arrival(NamedTuple):
@@ -51,6 +53,8 @@ class Inbox:
     # Pulled, but beyond what a step takes. Their nodes stay busy, which bounds the queue.
     queue: deque[Arrival] = field(default_factory=deque)
     _warned: Counter[str] = field(default_factory=Counter)
+    # Until a reply is usable, the nodes whose replies had each fault.
+    _misfits: dict[Fault, set[int]] | None = field(default_factory=dict)
 
     def collect(
         self, server_round: int, model: ArrayRecord, is_last: bool, dispatch: Callable[[], None]
@@ -93,6 +97,15 @@ class Inbox:
             about = task.node, task.sent_round, *fault
             log.warning("Node %d, task of round %d: %s (%s)", *about, extra=fault._asdict())
 
+    def refuse_misfit(self, is_ending: bool) -> None:
+        """Stop if the app cannot work: all its replies so far are malformed in the same way."""
+        if len(self._misfits or ()) != 1:
+            return
+        ((fault, nodes),) = (self._misfits or {}).items()
+        enough = min(len(self.link.nodes()), 2 if is_ending else _NODES_THAT_SHOW_A_MISFIT)
+        if fault.outcome == "malformed" and len(nodes) >= enough:
+            raise SaflError(f"No client's reply can be used: {fault.explanation}.")
+
     def abandon(self, message_id: str) -> Task:
         self.link.abandon(message_id)
         task = self.ledger.in_flight.pop(message_id)
@@ -106,6 +119,7 @@ class Inbox:
         ]
 
     def restore(self, queued: list[tuple[str, Any]]) -> None:
+        self._misfits = None
         for message_id, answer in queued:
             task = self.ledger.answered[message_id]
             question = Message(RecordDict(), task.node, MessageType.TRAIN)
@@ -155,8 +169,11 @@ class Inbox:
 
     def _admit(self, task: Task, reply: Message, model: ArrayRecord) -> bool:
         if fault := self.strategy.find_fault(reply, model):
+            if self._misfits is not None:
+                self._misfits.setdefault(fault, set()).add(task.node)
             self.fail(task, fault)
             return False
+        self._misfits = None
         self.ledger.failures_in_a_row[task.node] = 0
         task.examples = metric_in(reply, self.strategy.weighted_by_key)
         task.staleness_weight = self.strategy.staleness_weight(task.staleness or 0)

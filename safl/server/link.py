@@ -1,5 +1,6 @@
 """The server's line to its clients: messages and time, on a virtual or a wall clock."""
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -7,7 +8,7 @@ from itertools import count
 from logging import getLogger
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import DEFAULT_TTL, Message
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
@@ -29,6 +30,7 @@ class Link:
 
     nodes_can_join = True
     is_virtual = False
+    longest_ttl = 1e9
 
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
@@ -66,6 +68,13 @@ class Link:
                 log.warning("Waiting for nodes: %d connected; %s.", told := connected, wanted)
             self.sleep(0.25)
 
+    def outliving(self, messages: list[Message], timeout: float) -> list[Message]:
+        """Or Flower would drop them after its default of 12 hours, whatever the timeout."""
+        for message in messages if timeout >= DEFAULT_TTL else ():
+            if message.metadata.ttl == DEFAULT_TTL:
+                message.metadata.ttl = min(2 * timeout, self.longest_ttl)
+        return messages
+
     def push(self, messages: list[Message]) -> list[str | None]:
         """Each message's id, or None where the grid refused it."""
         if not messages:
@@ -91,6 +100,10 @@ class Link:
     def abandon(self, message_id: str) -> None:
         """The server will not pull this reply. Flower has no way to cancel the work."""
 
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint's grid must agree on. Of real nodes the server knows nothing."""
+        return {}
+
     def snapshot(self) -> Any:
         """What a checkpoint keeps of the grid: nothing, for a real one."""
 
@@ -104,6 +117,7 @@ class VirtualLink(Link):
     grid: VirtualGrid
     nodes_can_join = False
     is_virtual = True
+    longest_ttl = math.inf
 
     def _clock(self) -> float:
         return self.grid.now
@@ -129,6 +143,9 @@ class VirtualLink(Link):
 
     def abandon(self, message_id: str) -> None:
         self.grid.abandon(message_id)
+
+    def identity(self) -> dict[str, Any]:
+        return self.grid.identity()
 
     def snapshot(self) -> Any:
         return self.grid.snapshot()

@@ -1,5 +1,6 @@
 """Dispatch, collect, aggregate, evaluate. The strategy says whom, when and how."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,18 +13,23 @@ from flwr.serverapp import Grid
 
 from safl.emulation import SENT_AT
 from safl.errors import SaflError
-from safl.server.checkpoint import Checkpoints, StrategyState
-from safl.server.evaluation import Evaluations, loss_and_accuracy
+from safl.server.checkpoint import Checkpoints
+from safl.server.evaluation import Evaluations
+from safl.server.identity import Identity
 from safl.server.inbox import Harvest, Inbox
 from safl.server.ledger import Ledger
 from safl.server.link import link_to
-from safl.server.replies import Fault, make_alike
+from safl.server.metrics import Metrics, with_rare
+from safl.server.replies import Fault
+from safl.server.strategy_state import StrategyState
 from safl.server.tables import ROUND_COLUMNS, SemiAsyncResult, tidy
 
 if TYPE_CHECKING:
     from safl.strategies.fedsasync import FedSaSync
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+MAX_ROUNDS = 1_000_000
 
 log = getLogger("flwr")
 
@@ -52,7 +58,8 @@ class ServerLoop:
         self.link = link_to(grid)
         self.ledger = Ledger()
         strategy.roster = self.ledger.roster
-        self.evaluations = Evaluations(strategy, self.link, timeout)
+        self._reported = Metrics(strategy.weighted_by_key)
+        self.evaluations = Evaluations(strategy, self.link, timeout, self._reported)
         self.inbox = Inbox(strategy, self.link, self.ledger, self.evaluations, timeout)
         self.result = SemiAsyncResult(arrays=initial_arrays)
         self._rows: list[dict[str, float]] = []
@@ -60,16 +67,9 @@ class ServerLoop:
         self._strategy_state = StrategyState(strategy.stateful_parts())
         self._checkpoints = None
         if strategy.checkpoint_dir:
-            self._checkpoints = Checkpoints(strategy.checkpoint_dir, self._identity())
-
-    def _identity(self) -> dict[str, Any]:
-        """What a checkpoint must agree on to be of this run."""
-        return {
-            **self._strategy_state.settings,
-            "staleness_decay": [self.strategy.staleness_weight(late) for late in range(8)],
-            "model": {name: list(array.shape) for name, array in self.result.arrays.items()},
-            "virtual clock": self.link.is_virtual,
-        }
+            configs = {"train_config": train_config, "evaluate_config": evaluate_config}
+            identity = Identity(strategy, self._strategy_state, self.link, initial_arrays, configs)
+            self._checkpoints = Checkpoints(strategy.checkpoint_dir, identity)
 
     def run(self, num_rounds: int) -> SemiAsyncResult:
         saved = self._checkpoints.load() if self._checkpoints else None
@@ -90,10 +90,12 @@ class ServerLoop:
                 break
             if not self._play_round(server_round, is_last=server_round == num_rounds):
                 break
+            self.inbox.refuse_misfit(is_ending=False)
             self._checkpoint(rounds_left=num_rounds - server_round)
             strategy.on_round()
         for message_id in self.ledger.in_flight:
             self.link.abandon(message_id)
+        self.inbox.refuse_misfit(is_ending=True)
         if self._evaluated.round < len(self._rows):
             self._evaluate(len(self._rows))
         # An asynchronous run ends with every node at work: allow for a task and an evaluation.
@@ -157,7 +159,7 @@ class ServerLoop:
         config = self.train_config.copy()
         config[SENT_AT] = self.link.now
         messages = list(self.strategy.configure_train(server_round, model, config, grid))
-        sent_at = self.link.now
+        messages, sent_at = self.link.outliving(messages, self.inbox.timeout), self.link.now
         for message, message_id in zip(messages, self.link.push(messages), strict=True):
             node, group = message.metadata.dst_node_id, message.metadata.group_id
             # A strategy that sends an earlier round's model names that round as the group.
@@ -173,8 +175,9 @@ class ServerLoop:
         if len(harvest.arrivals) >= self.strategy.min_updates:
             # Float sums depend on their order, and the order of arrival should not matter.
             replies = [reply for _, reply in sorted(harvest.arrivals, key=lambda a: a.task.node)]
-            make_alike(replies)
+            rare = self._reported.make_alike(replies)
             arrays, metrics = self.strategy.aggregate_train(server_round, replies)
+            metrics = with_rare(metrics, rare)
         if metrics is not None:
             self.result.train_metrics_clientapp[server_round] = metrics
         for task, _ in harvest.arrivals:
@@ -209,10 +212,12 @@ class ServerLoop:
     def _tabulate(self) -> SemiAsyncResult:
         result = self.result
         result.evaluate_metrics_clientapp = dict(sorted(self.evaluations.metrics.items()))
-        metrics = result.evaluate_metrics_clientapp or result.evaluate_metrics_serverapp
+        columns = self._reported.columns(
+            result.evaluate_metrics_clientapp, result.evaluate_metrics_serverapp
+        )
         rows = [
             row
-            | loss_and_accuracy(metrics.get(number))
+            | {name: by_round.get(number, math.nan) for name, by_round in columns.items()}
             | {"evaluated_clients": self.evaluations.clients_by_round.get(number, 0)}
             for number, row in enumerate(self._rows, start=1)
         ]

@@ -1,11 +1,13 @@
 """Decides whether a reply may touch the model or the metrics."""
 
 import math
+import re
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord
+from numpy.typing import NDArray
 
 from safl.arrays import values_of
 from safl.runtimes.flower_internals import ErrorCode
@@ -18,6 +20,11 @@ _OUTCOME_OF_ERROR = {
     ErrorCode.NODE_UNAVAILABLE: "node_left",
     ErrorCode.CLIENT_APP_CRASHED: "crashed",
 }
+
+_LEGACY_CLIENT = (
+    "the ClientApp has a NumPyClient or Client, which takes only the messages of Flower's older "
+    "strategies. Move its `fit` and `evaluate` to @app.train() and @app.evaluate()"
+)
 
 
 class Fault(NamedTuple):
@@ -50,10 +57,13 @@ def sent_round(reply: Message, server_round: int) -> int:
 def find_fault(reply: Message, weighted_by_key: str) -> Fault | None:
     if reply.has_error():
         code = reply.error.code
+        if re.search(r"(fit|evaluate)ins\.", reply.error.reason or ""):  # what Flower looks for
+            return Fault("malformed", _LEGACY_CLIENT)
         return Fault(_OUTCOME_OF_ERROR.get(code, "error"), reply.error.reason or f"code {code}")
     examples = metric_in(reply, weighted_by_key)
     if math.isnan(examples):
-        return Fault("malformed", f"it needs exactly one MetricRecord, with {weighted_by_key!r}")
+        wanted = f"a number under weighted_by_key, {weighted_by_key!r}"
+        return Fault("malformed", f"it needs exactly one MetricRecord, with {wanted}")
     if not 0 < examples < math.inf:
         return Fault("no_examples", f"{weighted_by_key!r} is {examples}")
     return None
@@ -64,7 +74,7 @@ def find_array_fault(records: Sequence[ArrayRecord], model: ArrayRecord) -> Faul
         return Fault("malformed", "it needs exactly one ArrayRecord")
     # An empty model lets the clients provide the first one, as Flower's FedAvg does.
     if model and records[0].keys() != model.keys():
-        return Fault("malformed", "its arrays are not named as the model's are")
+        return Fault("malformed", _other_names(records[0], model))
     for name, array in records[0].items():
         try:
             values = values_of(array)
@@ -72,30 +82,24 @@ def find_array_fault(records: Sequence[ArrayRecord], model: ArrayRecord) -> Faul
         except (TypeError, ValueError, EOFError):
             return Fault("malformed", f"array {name!r} does not hold numbers")
         if model and values.shape != tuple(model[name].shape):
-            return Fault("malformed", f"{name!r} has shape {values.shape}, not {model[name].shape}")
-        if not finite:
+            shapes = f"{values.shape}, and in the model {tuple(model[name].shape)}"
+            return Fault("malformed", f"array {name!r} has the shape {shapes}")
+        if not (finite or (model and _has_no_new_infinity(values, values_of(model[name])))):
             return Fault("not_finite", f"array {name!r} holds NaN or infinity")
     return None
 
 
-def make_alike(replies: Sequence[Message]) -> None:
-    """Give usable replies the same record names and metrics. Flower raises if they differ."""
-    layouts = [
-        {
-            (name, len(v) if isinstance(v, list) else None)
-            for name, v in only(r, MetricRecord).items()
-        }
-        for r in replies
-    ]
-    common = {name for name, _ in set.intersection(*layouts)}
-    names = [
-        [*records_of(reply, MetricRecord), *records_of(reply, ArrayRecord)] for reply in replies
-    ]
-    if all(len(layout) == len(common) for layout in layouts) and names.count(names[0]) == len(
-        names
-    ):
-        return
-    for reply in replies:
-        kept = {name: v for name, v in only(reply, MetricRecord).items() if name in common}
-        records = [MetricRecord(kept), *records_of(reply, ArrayRecord).values()]
-        reply.content = RecordDict(dict(zip(names[0], records, strict=False)))  # type: ignore[arg-type]
+def _other_names(reply: ArrayRecord, model: ArrayRecord) -> str:
+    if extra := reply.keys() - model.keys():
+        return f"it has an array {min(extra)!r}, and the model has none. Name the arrays alike"
+    return (
+        f"it has {len(reply)} of the model's {len(model)} arrays, and lacks "
+        f"{min(model.keys() - reply.keys())!r}. If clients share only some layers, give only "
+        "those as initial_arrays"
+    )
+
+
+def _has_no_new_infinity(values: NDArray[Any], before: NDArray[Any]) -> bool:
+    """An attention mask holds the same infinities in every model."""
+    is_odd = ~np.isfinite(values)
+    return np.array_equal(values[is_odd], before[is_odd], equal_nan=True)

@@ -1,5 +1,6 @@
 """The two tables that every run yields. docs/results.md explains their columns."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pandas as pd
 from flwr.serverapp.strategy import Result
 
 from safl.files import atomic_file
+
+TABLE_FILES = ("rounds.csv", "updates.csv")
 
 ROUND_COLUMNS = {
     "round": "int64",
@@ -57,6 +60,11 @@ def _shortest(value: float) -> str:
     return repr(float(value)).removesuffix(".0")
 
 
+def _digest(table: pd.DataFrame) -> str:
+    text = table.to_csv(index=False, float_format="%.6f", lineterminator="\n")
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
 _NO_ROUNDS, _NO_UPDATES = (tidy(pd.DataFrame(), each) for each in (ROUND_COLUMNS, UPDATE_COLUMNS))
 
 
@@ -67,9 +75,21 @@ class Tables:
     stop_reason: str = "completed"
 
     def write_csv(self, folder: Path) -> None:
-        for name, table in {"rounds.csv": self.rounds, "updates.csv": self.updates}.items():
+        for name, table in zip(TABLE_FILES, (self.rounds, self.updates), strict=True):
             with atomic_file(folder / name) as file:
                 table.to_csv(file, index=False, float_format=_shortest)
+
+    def schedule_digest(self) -> str:
+        """Changes with any time, order or weight of the updates."""
+        columns = ["client", "sent_round", "sent_at", "arrived_at", "duration", "aggregated_round"]
+        columns += ["staleness", "staleness_weight", "examples", "outcome"]
+        return _digest(self.updates[columns]) + _digest(self.rounds[["time", "updates"]])
+
+    def order_digest(self) -> str:
+        """Changes only with what training depends on: whose update, from which model, used when."""
+        used = self.updates.query("outcome == 'aggregated'")
+        columns = ["client", "sent_round", "aggregated_round", "staleness_weight"]
+        return _digest(used[columns]) + _digest(self.rounds[["round"]])
 
     def __repr__(self) -> str:
         return f"<{len(self.rounds)} rounds, {len(self.updates)} tasks, {self.stop_reason}>"

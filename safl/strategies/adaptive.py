@@ -71,10 +71,10 @@ class BackupWorkers(Forecasting):
 
 
 def _training_loss(updates: list[Update]) -> float:
-    if "train_loss" not in updates[0].metrics:
+    if any("train_loss" not in each.metrics for each in updates):
         if not updates[0].model.size:  # a run without training
             return 1.0
         raise SaflError("This strategy needs a metric named train_loss in each training reply.")
-    losses: Any = [each.metrics["train_loss"] for each in updates]
+    losses = [np.mean(each.metrics["train_loss"]) for each in updates]  # it may be a list
     mean = float(np.average(losses, weights=[each.examples for each in updates]))
     return mean if 1e-12 < mean < math.inf else 1e-12

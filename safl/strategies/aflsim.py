@@ -10,7 +10,8 @@ After K replies from N clients, by `memory`:
 AFL-Sim's clients hold this memory and send differences. Here the server does, for any ClientApp.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -26,6 +27,7 @@ MEMORIES = ("disabled", "gradients", "models")
 class AFLSim(RememberingRule):
     """With `synchronous`, each round samples K clients and waits for them all."""
 
+    asynchronous = True
     restarts_before_step = True
 
     def __init__(
@@ -34,7 +36,7 @@ class AFLSim(RememberingRule):
         if memory not in MEMORIES:
             raise unknown("memory", str(memory), MEMORIES)
         super().__init__(**keywords)
-        self.memory, self.asynchronous = memory, not synchronous
+        self.memory, self.asynchronous = memory, self.asynchronous and not synchronous
 
     def reset(self) -> None:
         super().reset()
@@ -61,5 +63,8 @@ class AFLSim(RememberingRule):
 
 
 class AREA(AFLSim):
-    def __init__(self, *, synchronous: bool = False, **keywords: Any) -> None:
-        super().__init__(memory="models", synchronous=synchronous, **keywords)
+    unused: ClassVar[Mapping[str, str]] = {**AFLSim.unused, "memory": "always remembers models"}
+
+    def __init__(self, **keywords: Any) -> None:
+        keywords["memory"] = "models"
+        super().__init__(**keywords)

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from safl.arrays import as_array, values_of
 
-_BATCHNORM_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
-
 
 class RunningSum:
     """A weighted sum of models, in double precision."""
@@ -47,22 +45,3 @@ def cast_like(values: NDArray[Any], models: Sequence[ArrayRecord], name: str) ->
     return as_array(
         np.asarray(values if np.issubdtype(dtype, np.inexact) else np.rint(values), dtype)
     )
-
-
-def buffers_of(model: ArrayRecord) -> set[str]:
-    """Arrays that are measured and not learnt. A step could make a variance negative."""
-    names = list(model)
-    buffers = {name for name in names if name.endswith(_BATCHNORM_STATISTICS)}
-    for index, name in enumerate(names):
-        if not np.issubdtype(model[name].dtype, np.inexact):
-            buffers.add(name)
-            # In an unnamed list of torch's arrays, a BatchNorm is four vectors and a counter.
-            shapes = {tuple(model[other].shape) for other in names[max(index - 4, 0) : index]}
-            if (
-                name.isdigit()
-                and index >= 4
-                and not model[name].shape
-                and [*map(len, shapes)] == [1]
-            ):
-                buffers.update(names[index - 2 : index])
-    return buffers

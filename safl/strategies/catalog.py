@@ -1,8 +1,15 @@
-"""The strategies that `name` can choose. Reading this imports none of them."""
+"""The strategies that `name` can choose, and what each class declares."""
+
+import inspect
+import pkgutil
+from functools import cache
+from typing import Any
+
+from safl.strategies.fedsasync import FedSaSync
 
 STRATEGIES = {
     "FedSaSync": "fedsasync:FedSaSync",
-    "FedAvg": "fedsasync:FedSaSync",
+    "FedAvg": "fedavg:FedAvg",
     "FedProxSaSync": "fedproxsasync:FedProxSaSync",
     "AutoSaSync": "autosasync:AutoSaSync",
     "Levelled": "levelled:Levelled",
@@ -22,9 +29,32 @@ STRATEGIES = {
 
 # These differ only in when they take the same mean.
 AVERAGING = ("FedSaSync", "FedAvg", "FedProxSaSync")
-WAITING_FOR_ALL = ("FedAvg", "FedCS", "Local")
-CHOOSING_DEGREE = ("AutoSaSync", "BackupWorkers")
-WITHOUT_DEGREE = (*WAITING_FOR_ALL, *CHOOSING_DEGREE, "FedAsync", "SAFA")
-# These wait for M different clients.
-WAITING_FOR_DEGREE = (*AVERAGING, "FedSA", "FedAvgM", "Levelled", "AdaSync")
-DECAYING = ("FedAsync", "FedBuff")
+
+
+@cache
+def built_in(name: str) -> type[FedSaSync]:
+    return pkgutil.resolve_name(f"safl.strategies.{STRATEGIES[name]}")
+
+
+def own_keywords(kind: type[FedSaSync]) -> dict[str, Any]:
+    """The keywords that a class and its parents add to FedSaSync's or give another default.
+
+    One with no default has `inspect.Parameter.empty`.
+    """
+    found: dict[str, Any] = {}
+    for parent in kind.__mro__[: kind.__mro__.index(FedSaSync)]:
+        if "__init__" in vars(parent):
+            found = _keywords(inspect.unwrap(vars(parent)["__init__"])) | found
+    return found
+
+
+def _keywords(function: Any) -> dict[str, Any]:
+    """`inspect.signature` would take longer than the rest of an Experiment."""
+    code = function.__code__
+    names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
+    last_first = (
+        reversed(code.co_varnames[: code.co_argcount]),
+        reversed(function.__defaults__ or ()),
+    )
+    defaults = dict(zip(*last_first, strict=False)) | (function.__kwdefaults__ or {})
+    return {name: defaults.get(name, inspect.Parameter.empty) for name in names}

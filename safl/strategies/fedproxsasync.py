@@ -15,9 +15,12 @@ from safl.strategies.fedsasync import FedSaSync
 
 
 class FedProxSaSync(FedSaSync):
-    """FedSaSync whose clients stay near the global model, by the strength `proximal_mu`."""
+    """FedSaSync whose clients stay near the global model, by the strength `proximal_mu`.
 
-    def __init__(self, *, proximal_mu: float = 0.0, **fedsasync_keywords: Any) -> None:
+    Its default is the smaller of the two that the FedSaSync article tries.
+    """
+
+    def __init__(self, *, proximal_mu: float = 0.1, **fedsasync_keywords: Any) -> None:
         super().__init__(**fedsasync_keywords)
         if not proximal_mu >= 0:
             raise SaflError(f"proximal_mu must be 0 or more, not {proximal_mu}.")

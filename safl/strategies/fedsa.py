@@ -15,7 +15,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
-from safl.strategies.rule import Update, UpdateRule
+from safl.strategies.rule import NO_STALENESS_WEIGHT, Update, UpdateRule
 from safl.strategies.vectors import Vector, data_shares
 
 # Without a cap, the rate of a client that never gets through would grow without end.
@@ -23,7 +23,7 @@ LARGEST_SCALE = 4.0
 
 
 class FedSA(UpdateRule):
-    weighs_staleness = False
+    unused = NO_STALENESS_WEIGHT
 
     def __init__(self, *, lag_tolerance: int = 5, **keywords: Any) -> None:
         super().__init__(lag_tolerance=lag_tolerance, **keywords)

@@ -5,10 +5,10 @@ replaces the model with their mean, weighted by examples. The last round waits f
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from safl.errors import SaflError
 from safl.server.ledger import Task
-from safl.server.loop import EvaluateFn, ServerLoop
+from safl.server.loop import MAX_ROUNDS, EvaluateFn, ServerLoop
 from safl.server.replies import (
     Fault,
     find_array_fault,
@@ -28,7 +28,7 @@ from safl.server.replies import (
 )
 from safl.server.roster import Roster
 from safl.server.tables import SemiAsyncResult
-from safl.staleness import Rule, as_rule
+from safl.staleness import Decay, as_rule
 from safl.strategies.averaging import RunningSum, weighted_mean
 from safl.strategies.sampling import sample, sample_size
 
@@ -49,8 +49,13 @@ class FedSaSync(FedAvg):
     - `max_seconds`: stop at this time on the run's clock.
     - `seed`: for sampling nodes.
     - `checkpoint_dir`: a folder for the tables and a checkpoint, from which `start` resumes.
+
+    A subclass declares its settings and their defaults as the keywords of its `__init__`, and in
+    `unused` those of its parents that it has no use for. An Experiment reads both.
     """
 
+    unused: ClassVar[Mapping[str, str]] = {}  # each with the reason
+    waits_for_all = False  # so no reply is late, unless a round has a deadline
     min_updates = 1  # with fewer usable replies, a round leaves the model as it is
     patience = 3  # a run stops once every node has failed this many tasks in a row
     takes_exactly = False  # replies beyond M wait for the next round, and the last is as any other
@@ -61,13 +66,21 @@ class FedSaSync(FedAvg):
     ask_again_at = math.inf  # `has_enough` is asked at this time even if no reply has come
     _folded: RunningSum | None = None
     on_round: Callable[[], object] = staticmethod(lambda: None)
+    run_name: str | None = None  # tells a checkpoint's run, if an experiment vouches for the rest
+    is_started = False
+    given: dict[str, Any]  # the keywords of the outermost `__init__`
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        strategy = super().__new__(cls)
+        strategy.given = keywords
+        return strategy
 
     def __init__(
         self,
         *,
         semiasync_deg: int,
         polling_interval: float = 0.05,
-        staleness_decay: str | Sequence[float] | Rule = "constant",
+        staleness_decay: Decay = "constant",
         max_staleness: int | None = None,
         lag_tolerance: int | None = None,
         round_deadline: float | None = None,
@@ -91,6 +104,14 @@ class FedSaSync(FedAvg):
         self.seed = seed
         self.checkpoint_dir = None if checkpoint_dir is None else Path(checkpoint_dir)
         self.roster = Roster()  # the loop keeps it current
+        is_set = {
+            "semiasync_deg": semiasync_deg != 1,
+            "staleness_decay": staleness_decay != "constant",
+            "max_staleness": max_staleness is not None,
+        }
+        for name, reason in self.unused.items():
+            if is_set.get(name, name in self.given):
+                raise SaflError(f"{type(self).__name__} {reason}. Leave out {name}.")
         if not isinstance(semiasync_deg, Integral) or semiasync_deg < 1:
             raise SaflError(
                 f"semiasync_deg must be a whole number from 1 to the number of nodes, "
@@ -103,22 +124,35 @@ class FedSaSync(FedAvg):
             if not (getattr(self, name) or 0) >= 0:
                 raise SaflError(f"{name} must be 0 or more, not {getattr(self, name)}.")
 
+    @classmethod
+    def fixed_degree(cls, num_nodes: int, fraction_train: float) -> int | None:
+        """The fewest replies that end a round, if `semiasync_deg` does not say."""
+        return 1 if "semiasync_deg" in cls.unused else None
+
     def start(
         self,
         grid: Grid,
         initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
+        num_rounds: int | None = None,
         timeout: float = 3600,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: EvaluateFn | None = None,
     ) -> SemiAsyncResult:
-        """As Flower's `start`, but `timeout` is for each task, and the result has two tables."""
+        """As Flower's `start`, but `timeout` is for each task, and the result has two tables.
+
+        Without `num_rounds`, it runs until `max_seconds` or else for Flower's three rounds.
+        """
+        if num_rounds is None:
+            num_rounds = MAX_ROUNDS if self.max_seconds < math.inf else 3
         self.timeout, self._folded, self.ask_again_at = timeout, None, math.inf
         configs = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
-        return ServerLoop(self, grid, initial_arrays, timeout, *configs, evaluate_fn).run(
-            num_rounds
-        )
+        loop = ServerLoop(self, grid, initial_arrays, timeout, *configs, evaluate_fn)
+        self.is_started = True
+        try:
+            return loop.run(num_rounds)
+        finally:
+            self.is_started = False
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -216,6 +250,14 @@ class FedSaSync(FedAvg):
         """The objects whose attributes a checkpoint keeps."""
         return [self]
 
+    def _require_own_loop(self) -> None:
+        if not self.is_started:
+            raise SaflError(
+                f"{type(self).__name__} needs its own start(), and a wrapper runs Flower's "
+                "synchronous loop in its place. A privacy wrapper's noise is also scaled for a "
+                "plain mean. Wrap Flower's FedAvg, or clip and add noise in a ClientApp's mod."
+            )
+
     def _messages(
         self,
         kind: str,
@@ -240,9 +282,15 @@ class FedSaSync(FedAvg):
 class Synchronous(FedSaSync):
     """A round waits for every task that it sent, however many those are."""
 
-    def __init__(self, **keywords: Any) -> None:
-        keywords["semiasync_deg"] = 1
-        super().__init__(**keywords)
+    unused: ClassVar[Mapping[str, str]] = {"semiasync_deg": "waits for every task that it sent"}
+    waits_for_all = True
+
+    def __init__(self, *, semiasync_deg: int = 1, **keywords: Any) -> None:
+        super().__init__(semiasync_deg=semiasync_deg, **keywords)
+
+    @classmethod
+    def fixed_degree(cls, num_nodes: int, fraction_train: float) -> int:
+        return num_nodes
 
     def has_enough(self, nodes: list[int], is_last: bool) -> bool:
         return False

@@ -1,9 +1,9 @@
 """When nodes will reply, learnt from the server's own times of dispatch and arrival."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
@@ -11,7 +11,6 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from safl.emulation import SENT_AT
-from safl.errors import SaflError
 from safl.server.ledger import Task
 from safl.strategies.levelled import Levelled
 
@@ -71,9 +70,10 @@ class Forecast:
 class Forecasting(Levelled):
     """A rule that has no M, and keeps a `forecast` instead."""
 
+    unused: ClassVar[Mapping[str, str]] = {"semiasync_deg": "chooses M itself"}
+
     def __init__(self, **keywords: Any) -> None:
-        if keywords.setdefault("semiasync_deg", 1) != 1:
-            raise SaflError(f"{type(self).__name__} chooses M itself. Leave out semiasync_deg.")
+        keywords.setdefault("semiasync_deg", 1)
         super().__init__(**keywords)
         self.forecast = Forecast()
 

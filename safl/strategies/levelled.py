@@ -81,6 +81,11 @@ class Levelled(UpdateRule):
         return len(nodes) >= self.semiasync_deg
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:
+        if np.iscomplexobj(model):
+            raise SaflError(
+                f"{type(self).__name__} cannot level complex arrays. Name them in buffers=[...], "
+                "or send their real and imaginary parts."
+            )
         weights, share = self._weigh(updates)
         mean: Any = sum(w * each.delta for w, each in zip(weights, updates, strict=True))
         with one_thread():
@@ -93,7 +98,11 @@ class Levelled(UpdateRule):
             for layer, now in zip(self.arrays_in(step), self.arrays_in(model), strict=True):
                 for block, own in zip(_blocks(layer), _blocks(now), strict=True):
                     limit = share * _TRUST * np.linalg.norm(own.astype(np.float64))
-                    block[:] = level(block, 1 + self.boldness * agreement, boost, limit)
+                    gain = 1 + self.boldness * agreement
+                    if self.most_boost > 1:
+                        block[:] = level(block, gain, boost, limit)
+                    else:
+                        block[:] = lengthen(block, gain, limit)
         return step
 
     def _fade(self, share: float) -> float:
@@ -121,6 +130,13 @@ class Levelled(UpdateRule):
         usual = max(median(self.spans), examples.sum())
         weights = examples / np.clip(spans, usual / _MOST_EXTRA_WEIGHT, usual)
         return weights * [each.weight for each in updates], float(examples.sum() / usual)
+
+
+def lengthen(step: NDArray[Any], gain: float, limit: float) -> NDArray[Any]:
+    """`gain` times `step`, as far as its norm stays within `limit`. It is never shortened."""
+    if not (norm := np.linalg.norm(step.astype(np.float64))):
+        return step
+    return step * np.clip(limit / norm, 1, gain)
 
 
 def level(step: NDArray[Any], gain: float, most_boost: float, limit: float) -> NDArray[Any]:

@@ -5,8 +5,8 @@ mean of all clients' models, weighted by examples. It is formed after every roun
 be evaluated, but no client ever trains from it.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
@@ -18,6 +18,11 @@ from safl.strategies.vectors import data_shares
 
 
 class Local(Synchronous):
+    unused: ClassVar[Mapping[str, str]] = {
+        **Synchronous.unused,
+        **dict.fromkeys(("staleness_decay", "max_staleness"), "never sends a global model"),
+    }
+
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.forget_nodes()
@@ -30,6 +35,7 @@ class Local(Synchronous):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        self._require_own_loop()
         if server_round == 1:
             self.forget_nodes()
         if not self.models:

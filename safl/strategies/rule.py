@@ -1,6 +1,6 @@
 """The base for strategies that are one formula over models as vectors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,12 @@ from safl.server.tables import SemiAsyncResult
 from safl.strategies.averaging import weighted_mean
 from safl.strategies.history import KeepingModels
 from safl.strategies.vectors import Layout, Vector
+
+NO_STALENESS_WEIGHT: Mapping[str, str] = {
+    "staleness_decay": "has no staleness weight, though max_staleness drops late replies"
+}
+# A sum that has fallen to this share of its peak has few of its digits left.
+_LEAST_SHARE_OF_PEAK = 1e-6
 
 
 @dataclass(frozen=True)
@@ -47,17 +53,17 @@ class UpdateRule(KeepingModels):
     """
 
     takes_exactly = True
-    weighs_staleness = True  # False refuses a `staleness_decay`, which would do nothing
 
     def __init__(self, *, server_learning_rate: float = 1.0, **schedule: Any) -> None:
         super().__init__(**schedule)
         self.server_learning_rate = server_learning_rate
         if not 0 < server_learning_rate < np.inf:
             raise SaflError(f"server_learning_rate must exceed 0, not {server_learning_rate}.")
-        if not self.weighs_staleness and schedule.get("staleness_decay", "constant") != "constant":
+        merging = ("change", "aggregate_train")
+        if all(getattr(type(self), name) is getattr(UpdateRule, name) for name in merging):
             raise SaflError(
-                f"{type(self).__name__} has no staleness weight, so staleness_decay would do "
-                "nothing. Use max_staleness."
+                f"{type(self).__name__} must define change(self, model, updates), which returns "
+                "the step as a vector."
             )
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:
@@ -68,7 +74,7 @@ class UpdateRule(KeepingModels):
 
     def arrays_in(self, vector: Vector) -> list[Vector]:
         """Views of a vector in the shapes of the model's arrays."""
-        return list(Layout(next(reversed(self._models.values()))).split(vector).values())
+        return list(self._layout_of(next(reversed(self._models.values()))).split(vector).values())
 
     def start(self, *arguments: Any, **keywords: Any) -> SemiAsyncResult:
         self.reset()
@@ -80,11 +86,18 @@ class UpdateRule(KeepingModels):
         self._keep_model(server_round, arrays)
         return super().configure_train(server_round, arrays, config, grid)
 
+    def _keep_model(self, server_round: int, arrays: ArrayRecord) -> None:
+        self._require_own_loop()
+        super()._keep_model(server_round, arrays)
+
+    def _layout_of(self, model: ArrayRecord) -> Layout:
+        return Layout(model, self._buffers_of(model))
+
     def _next_model(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
         current, trained = self._models[server_round], [only(r, ArrayRecord) for r in replies]
         if trained[0] and not current:
             raise SaflError(f"{type(self).__name__} needs initial arrays, and was given none.")
-        layout = Layout(current)
+        layout = self._layout_of(current)
         updates = [self._as_update(reply, server_round, layout) for reply in replies]
         model = layout.flatten(current)
         change = self.change(model, updates)
@@ -110,11 +123,12 @@ class UpdateRule(KeepingModels):
 class RememberingRule(UpdateRule):
     """A rule that keeps a vector for each node, at first 0, and their sum."""
 
-    weighs_staleness = False
+    unused = NO_STALENESS_WEIGHT
 
     def reset(self) -> None:
         self.latest: dict[int, Vector] = {}
         self.total: Any = np.float64(0)
+        self.peak = 0.0
 
     def forget_nodes(self) -> None:
         self.reset()
@@ -123,6 +137,10 @@ class RememberingRule(UpdateRule):
         """Returns by how much that changes the node's vector."""
         difference = vector.astype(np.float64) - self.latest.get(node, 0)
         self.latest[node], self.total = vector, self.total + difference
+        size = float(np.abs(self.total).max(initial=0))
+        if size < _LEAST_SHARE_OF_PEAK * self.peak:
+            self.total, self.peak = sum(v.astype(np.float64) for v in self.latest.values()), 0.0
+        self.peak = max(self.peak, size)
         return difference
 
     @property

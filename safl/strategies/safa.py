@@ -6,14 +6,14 @@ real server can run it: it learns of replies and crashes only when they come.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
-from safl.strategies.rule import Update, UpdateRule
+from safl.strategies.rule import NO_STALENESS_WEIGHT, Update, UpdateRule
 from safl.strategies.sampling import quota
-from safl.strategies.vectors import Layout, Vector, data_shares, mixture
+from safl.strategies.vectors import Vector, data_shares, mixture
 
 
 def select(arrivals: Sequence[int], picked_before: Collection[int], size: int) -> set[int]:
@@ -35,11 +35,21 @@ def merge(
 
 
 class SAFA(UpdateRule):
+    unused: ClassVar[Mapping[str, str]] = {
+        **NO_STALENESS_WEIGHT,
+        **dict.fromkeys(
+            ("semiasync_deg", "min_train_nodes"), "takes its quota from fraction_train"
+        ),
+    }
     takes_exactly = False
-    weighs_staleness = False
 
     def __init__(self, *, lag_tolerance: int = 5, **keywords: Any) -> None:
-        super().__init__(lag_tolerance=lag_tolerance, **keywords | {"semiasync_deg": 1})
+        keywords.setdefault("semiasync_deg", 1)
+        super().__init__(lag_tolerance=lag_tolerance, **keywords)
+
+    @classmethod
+    def fixed_degree(cls, num_nodes: int, fraction_train: float) -> int:
+        return quota(num_nodes, fraction_train)
 
     def reset(self) -> None:
         self.cache: dict[int, Vector] = {}
@@ -56,7 +66,7 @@ class SAFA(UpdateRule):
         """Lag-tolerant distribution. A tolerable client goes on from the model that it has."""
         self._keep_model(server_round, arrays)
         self.roster.refresh(grid)
-        model = Layout(arrays).flatten(arrays)
+        model = self._layout_of(arrays).flatten(arrays)
         by_round: dict[int, list[int]] = {}
         for node in self.roster.free:
             lag = server_round - self.working_from.setdefault(node, server_round)

@@ -4,7 +4,7 @@ FedSaSync's schedule decides whom to send work and when to aggregate. The wrappe
 builds the messages and merges the replies.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from flwr.serverapp.strategy import FedAvgM, QFedAvg, Strategy
 from safl.errors import SaflError
 from safl.server.replies import Fault, find_array_fault, metric_in, only, records_of, sent_round
 from safl.strategies import stock
-from safl.strategies.averaging import buffers_of, cast_like, weighted_mean
+from safl.strategies.averaging import cast_like, weighted_mean
+from safl.strategies.buffers import kept_apart
 from safl.strategies.history import KeepingModels
 
 SHARED_SETTINGS = (
@@ -29,8 +30,8 @@ class SemiAsync(KeepingModels):
 
     - `rebase`: the strategy steps along (reply − its current model), so a late reply is first
       moved from the model that it started from onto the current one. Known for Flower's own.
-    - `buffers`: more names of arrays that such a strategy must average and not step, beside
-      BatchNorm's statistics and every array that does not hold floats.
+    - `buffers`: names of arrays to average, which the strategy never sees. One that steps sees
+      none of those that `safl.strategies.buffers` recognises either.
     """
 
     def __init__(
@@ -38,7 +39,6 @@ class SemiAsync(KeepingModels):
         strategy: Strategy,
         *,
         rebase: bool | None = None,
-        buffers: Collection[str] | None = None,
         **schedule: Any,
     ) -> None:
         self.strategy = stock.checked(strategy)
@@ -50,7 +50,6 @@ class SemiAsync(KeepingModels):
         self.min_updates = stock.fewest_replies(self.strategy, self.semiasync_deg)
         stock.check_decay(self.strategy, schedule.get("staleness_decay", "constant"))
         self.rebase = stock.steps_along_deltas(self.strategy) if rebase is None else rebase
-        self.buffers = None if buffers is None else set(buffers)
 
     def stateful_parts(self) -> list[object]:
         return [self, self.strategy]
@@ -94,7 +93,7 @@ class SemiAsync(KeepingModels):
         models = [only(reply, ArrayRecord).copy() for reply in valid]
         weights = [self.weight_of(reply, server_round) for reply in valid]
         order = list(self._models[server_round] if self.rebase else models[0])
-        buffers = self._buffers_of(self._models[server_round]) if self.rebase else set()
+        buffers = self._buffers_of(self._models[server_round] if self.rebase else models[0])
         for reply, model, weight in zip(valid, models, weights, strict=True):
             (record_name,) = records_of(reply, ArrayRecord)
             stepped = {name: model[name] for name in order if name not in buffers}
@@ -147,10 +146,10 @@ class SemiAsync(KeepingModels):
             message.metadata.group_id = str(server_round)
         return sorted(messages, key=lambda message: message.metadata.dst_node_id)
 
-    def _buffers_of(self, model: ArrayRecord) -> set[str]:
-        if self.buffers and (missing := self.buffers - model.keys()):
-            raise SaflError(f"buffers names {min(missing)!r}, and the model has no such array.")
-        return buffers_of(model) | (self.buffers or set())
+    def _find_buffers(self, model: ArrayRecord) -> set[str]:
+        return (
+            super()._find_buffers(model) if self.rebase else kept_apart(model, self.buffers or ())
+        )
 
     def _rebased(self, arrays: dict[str, Array], reply: Message, server_round: int) -> ArrayRecord:
         sent = sent_round(reply, server_round)

@@ -9,7 +9,6 @@ from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
 from safl.arrays import as_array, values_of
-from safl.strategies.averaging import buffers_of
 
 Vector = NDArray[Any]
 
@@ -17,14 +16,16 @@ Vector = NDArray[Any]
 class Layout:
     """Where each of a model's arrays lies in its vector. Buffers are not in it."""
 
-    def __init__(self, model: ArrayRecord) -> None:
-        self._model = model
-        self.buffers = buffers_of(model)
+    def __init__(self, model: ArrayRecord, buffers: Collection[str]) -> None:
+        self._model, self.buffers = model, buffers
         self._weights = [name for name in model if name not in self.buffers]
 
     def flatten(self, model: ArrayRecord) -> Vector:
         parts = [values_of(model[name]).ravel() for name in self._weights]
-        return np.concatenate(parts) if parts else np.zeros(0)
+        if not parts:
+            return np.zeros(0)
+        # Half precision would overflow in a sum, and lose small steps.
+        return np.concatenate(parts, dtype=np.result_type(np.float32, *{p.dtype for p in parts}))
 
     def split(self, vector: Vector) -> dict[str, Vector]:
         """Views of its parts, by name."""

@@ -21,6 +21,7 @@ class Options:
     device: str | None = None
     workers: int | None = None
     rehearsals: str | None = None
+    only_check: bool = False  # stop a notebook where it would first run or write something
 
     @classmethod
     def from_environment(cls) -> "Options":

@@ -1,10 +1,14 @@
 """Checks the parameters that notebooks share."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 from safl.errors import SaflError
 from safl.experiment import by_field_name, kebab
+
+_MOST_VALUES = 1000
 
 
 def changes_from(
@@ -27,9 +31,19 @@ def changes_from(
 
 
 def as_lists(**axes: Any) -> dict[str, Any]:
-    """The axes that are given, with a single value as a list of one."""
-    given = {name: values for name, values in axes.items() if values is not None}
-    lists = {name: v if isinstance(v, list | tuple) else [v] for name, v in given.items()}
+    """The axes that are given, each value once. A single value is a list of one."""
+    lists = {name: _as_list(name, values) for name, values in axes.items() if values is not None}
     if not all(lists.values()):
         raise SaflError(f"Each of {', '.join(lists)} needs at least one value.")
     return lists
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str) and re.fullmatch(r"range\(\d+(, ?\d+)?(, ?[1-9]\d*)?\)", values):
+        values = range(*map(int, re.findall(r"\d+", values)))  # as typed on a command line
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        return [values]
+    first = list(islice(values.tolist() if hasattr(values, "tolist") else values, _MOST_VALUES + 1))
+    if len(first) > _MOST_VALUES:
+        raise SaflError(f"{name} has over {_MOST_VALUES:,} values. Use fewer.")
+    return [value for index, value in enumerate(first) if value not in first[:index]]

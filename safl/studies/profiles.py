@@ -183,7 +183,7 @@ def _quick() -> dict[str, Any]:
         "arrival_laws": paper["arrival_laws"].adjusted(seeds=2, settings={"max_seconds": 100}),
         "heterogeneity": paper["heterogeneity"].adjusted(
             seeds=2,
-            settings={"dataset_name": MNIST_5K, "local_steps": 20, "max_seconds": 20},
+            settings={"dataset_name": MNIST_5K, "local_steps": 20, "max_seconds": 4},
         ),
         "safa_timing": replace(
             paper["safa_timing"], seeds_by_task={1: 2, 2: 1, 3: 1}, **headline_cells

@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from safl.studies.claims import CLAIMS
 from safl.studies.claims.claim import Claim
+from safl.studies.results_folder import ResultsFolder
 from safl.studies.text import as_markdown
 
 Entries = dict[str, dict[str, str]]
@@ -21,7 +22,8 @@ profile's failures.
 N is the number of clients, F the number of fast ones, and M the replies that end a round. Each
 verdict is computed from means over seeds, by [a rule](#rules) whose tolerances are ours.
 "Ours" spans the settings that the claim covers. "Over seeds" averages those of them that have
-every seed, and gives a 95% t interval.
+every seed, and gives a 95% t interval. In a claim of the article, a time to 50% counts from the
+end of round 1, as it does there.
 """
 _PAPERS = (
     "The FedSaSync preprint (arXiv:2606.24230)",
@@ -31,13 +33,15 @@ _PAPERS = (
 _UNJUDGED = {"verdict": "not tested", "ours": "Its notebook has not run.", "seeds": "", "runs": ""}
 
 
-def record(out: Path, profile: str, entries: Entries) -> None:
+def record(folder: ResultsFolder, profile: str, entries: Entries) -> None:
     """Add verdicts by claim id, or findings by title, to the others', and rewrite claims.md."""
+    out = folder.path
     with FileLock(out / ".claims.lock"):  # two notebooks may run at once
+        folder.refuse_if_taken("claims.json")
         file = out / "claims.json"
         known = (json.loads(file.read_bytes()) if file.exists() else {}) | entries
-        file.write_text(json.dumps(known, indent=1, sort_keys=True) + "\n")
-        (out / "claims.md").write_text(_page(out, profile, known), encoding="utf-8")
+        folder.write(file.name, json.dumps(known, indent=1, sort_keys=True) + "\n")
+        folder.write("claims.md", _page(out, profile, known))
 
 
 def _page(out: Path, profile: str, known: Entries) -> str:

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -14,7 +15,9 @@ import papermill
 
 from safl.errors import SaflError, unknown
 from safl.files import resource
+from safl.runs.dispatch import check_device
 from safl.studies.options import Options
+from safl.studies.results_folder import ResultsFolder
 
 _SHARING_NO_RUNS = ("heterogeneity", "safa", "leaderboard")
 TRAINING = ("convergence", "non_iid", "scalability", *_SHARING_NO_RUNS)
@@ -37,7 +40,15 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
     parameters = parameters | ({} if profile == "paper" else {"profile": profile})
 
     out = options.out_folder(profile).resolve()
-    (out / "notebooks").mkdir(parents=True, exist_ok=True)
+    folder = ResultsFolder(out)
+    for name in ("claims.json", "claims.md", *(f"notebooks/{each}.ipynb" for each in sources)):
+        folder.refuse_if_taken(name)
+    check_device(options.device)
+    given = {n: {k: v for k, v in parameters.items() if k in declared[n]} for n in sources}
+    if len(sources) > 1 and parameters.keys() - {"profile"}:
+        with replace(options, out=str(out), only_check=True).in_environment():
+            for name, source in sources.items():
+                _check(source, given[name])
     for talkative in ("papermill", "asyncio"):  # the latter prints a traceback after Ctrl-C
         logging.getLogger(talkative).setLevel(logging.CRITICAL)
 
@@ -46,8 +57,8 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
             started = time.monotonic()
             if aloud:
                 print(f"{name} ...", flush=True)
-            given = {key: value for key, value in parameters.items() if key in declared[name]}
-            _execute(sources[name], out / "notebooks" / f"{name}.ipynb", given, aloud)
+            executed = _execute(sources[name], given[name], aloud)
+            folder.write(f"notebooks/{name}.ipynb", executed)
             done = f"{name}: done in {time.monotonic() - started:.0f} s"
             print(f"\r{done:79}", flush=True)  # over any progress bar
 
@@ -71,11 +82,27 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: dict
     return out
 
 
-def _execute(source: Path, target: Path, parameters: dict[str, Any], aloud: bool) -> None:
+def _check(source: Path, parameters: dict[str, Any]) -> None:
+    """Runs its first cells here, so that a bad parameter stops the command before any training."""
+    from safl.studies.study import Checked
+
+    own, *cells = (
+        cell.source for cell in nbformat.read(source, 4).cells if cell.cell_type == "code"
+    )
+    names: dict[str, Any] = {}
+    try:
+        exec(own, names)
+        with suppress(Checked):
+            exec("\n".join(cells), names | parameters)
+    except SaflError as error:
+        raise SaflError(f"{source.stem}: {error}") from None
+
+
+def _execute(source: Path, parameters: dict[str, Any], aloud: bool) -> str:
     try:
         notebook = papermill.execute_notebook(
             source,
-            target,
+            None,
             parameters,
             kernel_name="python3",
             progress_bar=False,
@@ -95,4 +122,4 @@ def _execute(source: Path, target: Path, parameters: dict[str, Any], aloud: bool
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
-    nbformat.write(notebook, target)
+    return nbformat.writes(notebook) + "\n"

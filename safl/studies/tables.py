@@ -1,12 +1,37 @@
 """The papers' tables: means over seeds, with the published value beside each of ours."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
-from safl.analysis.metrics import TARGETS, Runs, over_seeds, time_column
+from safl.analysis.metrics import (
+    MOMENTS,
+    TARGETS,
+    Runs,
+    accuracy_at,
+    over_seeds,
+    time_column,
+    time_to_accuracy,
+)
 from safl.files import resource
 from safl.learning.catalog import CIFAR10, DATASETS, MNIST, MNIST_5K
 
 _KEYS = ["dataset_name", "data_distribution", "num_clients", "number_slow", "strategy"]
+
+
+def article_time(target: float) -> str:
+    return f"{time_column(target)}_after_round_1"
+
+
+def article_summary(runs: Runs, targets: Sequence[float] = TARGETS) -> pd.DataFrame:
+    """The summary, with the article's times too, which leave out the first round."""
+
+    def after_round_1(rounds: pd.DataFrame) -> dict[str, float]:
+        later = rounds.assign(time=rounds["time"] - rounds["time"].min())
+        times = {article_time(target): time_to_accuracy(later, target) for target in targets}
+        return times | {f"accuracy_{at}s_after_round_1": accuracy_at(later, at) for at in MOMENTS}
+
+    return runs.summary(targets).join(pd.DataFrame(after_round_1(run.rounds) for run in runs))
 
 
 def with_published(summary: pd.DataFrame, paper: str) -> pd.DataFrame:
@@ -63,10 +88,10 @@ def efficiency(runs: Runs, targets: tuple[float, ...]) -> pd.DataFrame:
     """The article's table. Each `_n` counts the seeds that reached that target."""
     metrics = ["final_loss_per_second", "final_accuracy", "final_accuracy_sd", "best_accuracy"]
     for target in targets:
-        metrics += [time_column(target), f"{time_column(target)}_n"]
-    metrics += ["accuracy_at_15s", "accuracy_at_25s"]
+        metrics += [article_time(target), f"{article_time(target)}_n"]
+    metrics += [f"accuracy_{at}s_after_round_1" for at in MOMENTS]
     labels = ["data", "published_on", "data_distribution", "number_slow"]
-    table = _show(with_published(runs.summary(targets), "article"), labels, metrics)
+    table = _show(with_published(article_summary(runs, targets), "article"), labels, metrics)
     return table.drop(columns=[name for name in table if _is_empty_quote(table[name])])
 
 

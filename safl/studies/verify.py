@@ -16,11 +16,10 @@ from safl.errors import SaflError, unknown
 from safl.experiment import Experiment
 from safl.learning.data import load_data
 from safl.runs.dispatch import examples_of_work
-from safl.runs.fingerprint import schedule_digest
+from safl.runs.outcome_file import Outcome
 from safl.runs.record import Run
 from safl.runs.runner import run
 from safl.runs.store import Store
-from safl.studies.outcomes import Outcome
 from safl.studies.profiles import PROFILES, recipe_for
 
 STUDIES = (
@@ -83,24 +82,24 @@ def choose(store: Store, studies: list[str], draw: int) -> tuple[str, Experiment
             if examples_of_work(experiment) > _MOST_EXAMPLES:
                 continue
             if recipe and (stored := recipe.stored(cell, store)):
-                return name, experiment, partial(_outcome, *stored, recipe.play, cell)
+                return name, experiment, partial(_outcome, stored, recipe.play, cell)
             if not recipe and store.folder(experiment).is_dir():
                 return name, experiment, partial(_whole, Run.load(store.folder(experiment)), cell)
     raise SaflError(f"{store.root} has no such run. Use a clone of safl, or give --store.")
 
 
 def _whole(stored: Run, experiment: Experiment) -> Comparison:
-    again = run(experiment)
+    again = run(experiment.as_recorded())
     curves = (
         {name: each.rounds[name].dropna() for name in ("accuracy", "loss")}
         for each in (stored, again)
     )
-    same_times = schedule_digest(stored) == schedule_digest(again)
+    same_times = stored.schedule_digest() == again.schedule_digest()
     return _compared(experiment, stored.provenance, same_times, *curves)
 
 
-def _outcome(stored: Outcome, origin: dict[str, Any], play: Any, cell: Any) -> Comparison:
-    again = play(cell)
+def _outcome(outcome: Outcome, play: Any, cell: Any) -> Comparison:
+    stored, origin, again = outcome.kept, outcome.provenance, play(cell)
     same_times = all(stored.get(key) == again[key] for key in again.keys() - {*_LEARNT, *_UNSTEADY})
     curves = (
         {name: np.atleast_1d(each[key]) for key, name in _LEARNT.items() if key in each}

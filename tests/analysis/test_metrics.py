@@ -14,6 +14,7 @@ from safl.analysis.metrics import (
     spent_by,
     time_to_accuracy,
 )
+from safl.studies.tables import article_summary
 
 
 @pytest.fixture
@@ -42,10 +43,16 @@ def test_jain_index():
     assert [jain_index([3, 3]), jain_index([4, 0, 0, 0]), jain_index([1, 3])] == [1, 0.25, 0.8]
 
 
-def test_times_count_from_the_end_of_round_one(run):
-    assert time_to_accuracy(run.rounds, 0.5) == 1
+def test_times_count_from_the_first_dispatch(run):
+    assert [time_to_accuracy(run.rounds, target) for target in (0.2, 0.5)] == [1, 2]
     assert math.isnan(time_to_accuracy(run.rounds, 0.9))
-    assert [accuracy_at(run.rounds, seconds) for seconds in (0, 1.4, 99)] == [0.2, 0.5, 0.6]
+    assert [accuracy_at(run.rounds, seconds) for seconds in (1, 2.4, 99)] == [0.2, 0.5, 0.6]
+    assert math.isnan(accuracy_at(run.rounds, 0.9))
+
+
+def test_the_articles_times_leave_out_round_one_and_say_so(run):
+    summary = article_summary(Runs([run]))
+    assert summary.loc[0, ["seconds_to_50pct", "seconds_to_50pct_after_round_1"]].tolist() == [2, 1]
 
 
 def test_a_value_stays_in_force_until_the_next_is_measured():
@@ -64,7 +71,7 @@ def test_worked_summary(run):
         "final_loss_per_second": 0.25,
         "final_accuracy": 0.6,
         "best_accuracy": 0.7,
-        "seconds_to_58pct": 1.5,
+        "seconds_to_58pct": 2.5,
         "round_seconds": 0.75,
         "total_staleness": 3,  # client 0's first reply is 2 rounds late, and client 1's third is 1
         "oldest_update": 2,
@@ -74,11 +81,22 @@ def test_worked_summary(run):
     assert Runs([run]).summary().loc[0, list(expected)].to_dict() == pytest.approx(expected)
 
 
-def test_idle_time_runs_from_a_finish_to_the_next_dispatch(run):
+def test_idle_time_is_all_time_not_spent_working(run):
     fedavg = safl.run(run.experiment.replace(name="FedAvg"))
     clients = by_client(fedavg)
-    assert clients["idle_share"].tolist() == [0, 3 * 1.5 / 10]
+    assert clients["idle_share"].tolist() == [0, 4 * 1.5 / 10]
     assert clients["training_seconds"].tolist() == [10, 4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle"), [({"fraction_train": 0.05}, 0.95), ({"name": "FedBuff"}, 0)]
+)
+def test_idle_time_counts_clients_that_get_no_task_and_tasks_that_are_open(settings, idle):
+    steady = {"compute_spread": 0, "polling_interval": 0, "name": "FedAvg", "num_server_rounds": 9}
+    base = safl.Experiment(train=False, num_clients=100, **steady | settings)
+    assert safl.sweep(base, store=None).summary()["idle_share"].item() == pytest.approx(
+        idle, abs=1e-4
+    )
 
 
 def test_scheduler_measures_are_shares_of_waiting_and_absent_on_the_virtual_clock(run):
@@ -92,7 +110,7 @@ def test_a_missed_target_is_counted(run):
     missed = safl.run(run.experiment.replace(run_id=2))
     missed.rounds["accuracy"] = 0.1
     means = over_seeds(Runs([run, missed]).summary())
-    assert means.loc[0, ["seeds", "seconds_to_50pct", "seconds_to_50pct_n"]].tolist() == [2, 1, 1]
+    assert means.loc[0, ["seeds", "seconds_to_50pct", "seconds_to_50pct_n"]].tolist() == [2, 2, 1]
 
 
 def test_any_setting_that_varies_becomes_a_column(run):

@@ -1,12 +1,16 @@
 """What earlier releases stored still opens and goes on. Each folder is named for its format."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 from flwr.serverapp.strategy import FedAvgM
 
 import safl
+from safl.runs.store import Store
+from safl.studies.safa.design import REAL, SafaDesign
+from safl.studies.safa.outcomes import RECIPE
 from tests.helpers import grid_of, model
 
 HERE = Path(__file__).parent
@@ -22,7 +26,12 @@ def with_a_cache(**options):
 
 @pytest.mark.parametrize(
     ("name", "make", "rounds_saved"),
-    [("checkpoint-1", with_a_server_optimiser, 3), ("checkpoint-2", with_a_cache, 5)],
+    [
+        ("checkpoint-1", with_a_server_optimiser, 3),
+        ("checkpoint-2", with_a_cache, 5),
+        ("checkpoint-3", safl.AutoSaSync, 4),
+        ("checkpoint-3-area", partial(safl.AREA, semiasync_deg=2), 4),
+    ],
 )
 def test_a_checkpoint_with_tasks_in_flight(name, make, rounds_saved, tmp_path):
     def play(**options):
@@ -46,3 +55,51 @@ def test_a_stopped_run(name, tmp_path):
     resumed = safl.run(stopped.experiment, out=folder, on_round=lambda: rounds.append(1))
     assert len(rounds) == 8 - 3
     assert resumed.updates.equals(safl.run(stopped.experiment).updates)
+
+
+@pytest.mark.parametrize("name", ["run-3-fedavg", "run-3-fedbuff", "run-3-safa"])
+def test_a_finished_run_extends(name, tmp_path):
+    folder = shutil.copytree(HERE / name, tmp_path / "copy")
+    longer, rounds = safl.Run.load(folder).experiment.replace(num_server_rounds=7), []
+    extended = safl.run(longer, out=folder, on_round=lambda: rounds.append(1))
+    whole = safl.run(longer)
+    assert len(rounds) == 7 - 3
+    assert extended.updates.equals(whole.updates)
+    assert extended.rounds["loss"].tolist() == pytest.approx(whole.rounds["loss"].tolist(), 1e-5)
+
+
+def test_a_run_whose_times_were_wrong_opens_but_does_not_go_on(tmp_path):
+    folder = shutil.copytree(HERE / "run-3-local-steps", tmp_path / "copy")
+    longer = safl.Run.load(folder).experiment.replace(num_server_rounds=7)
+    with pytest.raises(safl.SaflError, match="time now follows its work"):
+        safl.run(longer, out=folder)
+    assert len(safl.Run.load(folder).rounds) == 4
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("store-*/*-run*")), ids=lambda f: f.name)
+def test_a_stored_run_is_current_unless_it_is_cut_short(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / folder.name)
+    stored = safl.Run.load(copy)
+    (found,) = safl.sweep(stored.experiment, store=Store(tmp_path, precious=True))
+    assert found.provenance["finished_at"] == stored.provenance["finished_at"]
+    for table in (copy / "rounds.csv", copy / "updates.csv"):
+        whole = table.read_text()
+        table.write_text(whole[: whole.rfind("\n", 0, len(whole) // 2) + 1])
+        with pytest.raises(safl.SaflError, match="cut short"):
+            safl.Run.load(copy)
+        table.write_text(whole)
+
+
+def test_outcomes_are_current_and_gain_a_seed_unless_a_default_has_changed(tmp_path, monkeypatch):
+    def design(seeds):
+        short = {"num_server_rounds": 5}
+        return SafaDesign({1: seeds}, [0.3], [0.5], [5], ["SAFA"], [REAL], True, changes=short)
+
+    store = Store(shutil.copytree(HERE / "store-3", tmp_path / "copy"), precious=True)
+    (old,), (more,) = (RECIPE.collect([design(3)], store, play) for play in (False, True))
+    assert (len(old), len(more)) == (2, 3)
+    assert RECIPE.collect([design(3)], store, play=False)[0].table[:2].equals(old.table)
+    safl.runs.outcome_file._read.cache_clear()
+    monkeypatch.setitem(safl.experiment.PLAIN_DEFAULTS, "batch-size", 64)
+    with pytest.raises(safl.SaflError, match="default setting"):
+        RECIPE.collect([design(3)], store, play=False)

@@ -7,7 +7,7 @@ from torch import nn
 
 import safl
 from safl.arrays import as_record
-from safl.learning import pairing, stacking, training
+from safl.learning import stacking, training
 from safl.learning.data import load_data
 from safl.learning.patches import ConvolutionAsProduct
 from safl.learning.stacking import Stacker
@@ -43,66 +43,6 @@ def lessons(experiment, sizes):
     ]
 
 
-class Quickstart(nn.Module):
-    """As users write it, with modules and `view`."""
-
-    def __init__(self):
-        super().__init__()
-        self.conv, self.pool, self.dense = nn.Conv2d(1, 6, 5), nn.MaxPool2d(4), nn.Linear(216, 10)
-
-    def features(self, images):
-        return self.pool(self.conv(images).relu())
-
-    def forward(self, images):
-        return self.dense(self.features(images).view(-1, 216))
-
-
-class MixesChannels(Quickstart):
-    def features(self, images):
-        return super().features(images).softmax(1)
-
-
-class MixesChannelsInTraining(Quickstart):
-    def features(self, images):
-        return super().features(images).softmax(1 if self.training else 2)
-
-
-class MixesChannelsBehindZeros(MixesChannels):
-    def __init__(self):
-        super().__init__()
-        nn.init.zeros_(self.dense.weight)
-
-
-class Regularised(Quickstart):
-    def loss(self, outputs, labels):
-        penalty = self.dense.weight.square().sum()
-        return nn.functional.cross_entropy(outputs, labels, reduction="none") + penalty
-
-
-@pytest.mark.parametrize(
-    ("model", "pairs"),
-    [
-        (None, True),
-        (Quickstart, True),
-        (MixesChannels, False),
-        (MixesChannelsInTraining, False),
-        (MixesChannelsBehindZeros, False),
-        (Regularised, True),
-    ],
-)
-def test_pairing_is_used_where_it_is_right_and_changes_nothing(model, pairs, monkeypatch):
-    monkeypatch.setattr(pairing, "_has_wide_vectors", lambda: True)
-    experiment = DIGITS.replace(model=model)
-    fast = learner_for(experiment)
-    monkeypatch.setattr("safl.learning.network.Network._speed_up", lambda *_: None)
-    plain = learner_for(experiment)
-    assert (fast.network._pairs, plain.network._pairs) == (pairs, False)
-    ours, theirs = (each.train(*lessons(experiment, [71])) for each in (fast, plain))
-    np.testing.assert_allclose(flat(ours.arrays), flat(theirs.arrays), atol=1e-5)
-    scores = [each.evaluate(ours.arrays, np.arange(301), "test").metrics for each in (fast, plain)]
-    assert scores[0] == pytest.approx(scores[1], abs=1e-5)
-
-
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()
@@ -113,9 +53,6 @@ class Tied(nn.Module):
     def forward(self, rows):
         return self.last(self.second(self.first(rows).tanh()))
 
-    def loss(self, outputs, targets):
-        return (outputs[:, 0] - targets).square() + self.last.weight.abs().sum()
-
 
 def normalised():
     return nn.Sequential(nn.Linear(12, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
@@ -124,11 +61,10 @@ def normalised():
 @pytest.mark.parametrize(
     "experiment",
     [BOSTON, BOSTON.replace(model=Tied), BOSTON.replace(model=normalised), DIGITS],
-    ids=["linear", "tied, frozen and regularised", "batchnorm", "cnn"],
+    ids=["linear", "tied and frozen", "batchnorm", "cnn"],
 )
 def test_a_stack_trains_as_its_clients_do_alone(experiment, monkeypatch):
     """The stack is forced, so this is also the path that a GPU takes."""
-    monkeypatch.setattr("safl.learning.network.Network._speed_up", lambda *_: None)
     monkeypatch.setattr(stacking, "_STEPS_PER_COPY", 3)
     learner, sizes = learner_for(experiment), [3, 44, 9, 44, 70, 18]
     stacker = Stacker(learner, max(sizes))
@@ -146,7 +82,7 @@ def test_a_stack_trains_as_its_clients_do_alone(experiment, monkeypatch):
     [
         ({}, True),
         ({"stride": (2, 1), "padding": (1, 2), "bias": False}, True),
-        ({"padding": 1, "padding_mode": "reflect"}, False),
+        ({"padding": 1, "padding_mode": "reflect"}, True),
         ({"padding": "same"}, False),
         ({"dilation": 2}, False),
         ({"groups": 2}, False),
@@ -158,7 +94,7 @@ def test_a_convolution_as_a_product_has_the_same_values_and_gradients(options, i
     with ConvolutionAsProduct():
         ours = layer(images)
     plain = layer(images)
-    assert ("Convolution" not in ours.grad_fn.name()) >= is_replaced
+    assert ("Convolution" not in ours.grad_fn.name()) == is_replaced
     found = [
         (output, *torch.autograd.grad(output.square().sum(), [images, *layer.parameters()]))
         for output in (ours, plain)
@@ -196,7 +132,9 @@ def test_a_run_does_not_depend_on_its_stacks(name, monkeypatch):
 def test_workers_that_compute_ahead_change_nothing(name):
     experiment = DIGITS.replace(
         name=name, model=Small, num_clients=8, local_steps=2, num_server_rounds=5, number_slow=2
-    ).replace(crash_prob=0.2, fraction_train=0.5, lag_tolerance=2, fraction_evaluate=0)
+    ).replace(
+        crash_prob=0.2, fraction_train=0.5, lag_tolerance=2, fraction_evaluate=0, local_epochs=1
+    )
     alone, spread = (safl.run(experiment, workers=workers) for workers in (1, 2))
     assert alone.arrays == spread.arrays
     assert alone.rounds.equals(spread.rounds) and alone.updates.equals(spread.updates)
@@ -204,7 +142,7 @@ def test_workers_that_compute_ahead_change_nothing(name):
 
 def test_nothing_stays_on_the_cpu_when_the_device_is_another(monkeypatch):
     """torch's `meta` device holds no values, but refuses tensors from elsewhere as a GPU does."""
-    monkeypatch.setattr(training, "_device", torch.device)
+    monkeypatch.setattr(training, "usable_device", torch.device)
     monkeypatch.setattr(Stacker, "_is_right", lambda self: True)
     stacker = Stacker(learner_for(DIGITS.replace(device="meta")), 70)
     assert stacker.size > 100

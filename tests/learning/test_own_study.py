@@ -45,8 +45,11 @@ def test_a_stored_run_opens_without_the_users_code(tmp_path):
         "tests.own_code:Small",
     )
     absent = {"name": "gone:Rule", "model": "gone:Net", "dataset-name": "mine@123"}
-    (tmp_path / "config.json").write_text(json.dumps(settings | absent))
-    assert safl.Run.load(tmp_path).data_title == "mine"
+    run = safl.Run.load(tmp_path)
+    run.experiment = safl.Experiment.from_settings(settings | absent)
+    run.save(tmp_path)
+    opened = safl.Run.load(tmp_path)
+    assert (opened.data_title, opened.experiment.degree) == ("mine", 2)
 
 
 def test_an_edit_to_the_users_strategy_or_model_outdates_its_runs(tmp_path, monkeypatch):
@@ -181,6 +184,50 @@ def test_any_image_set_goes_through(private_cache, tmp_path, monkeypatch):
     assert experiment.dataset.rows_per_class == (15,) * 4
     coarse = experiment.replace(dataset_name="someone/things?label=coarse", local_epochs=30)
     assert safl.run(coarse).rounds["accuracy"].iloc[-1] == 1
+
+
+def image_folder(folder, *pictures, suffix="png", **options):
+    """The first is 120 times in the first class, and the others are in the second."""
+    for number, picture in enumerate([pictures[0]] * 119 + list(pictures)):
+        file = folder / "train" / ("a" if number < 120 else "b") / f"{number}.{suffix}"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        picture.save(file, **options if number >= 120 else {})
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "kept"),
+    [
+        ("RGB", (200, 30, 9), [200, 30, 9]),
+        ("RGBA", (200, 30, 9, 255), [200, 30, 9]),
+        ("RGBA", (200, 30, 9, 100), [200, 30, 9, 100]),
+        ("LA", (200, 100), [200, 100]),
+    ],
+)
+def test_no_channel_is_lost_behind_many_grey_images(mode, colour, kept, private_cache, tmp_path):
+    pictures = Picture.new("L", (4, 4)), Picture.new(mode, (4, 4), colour)
+    data = load_data(image_folder(tmp_path / "set", *pictures))
+    images, labels = map(np.concatenate, zip(data.train, data.test, strict=True))
+    assert images[labels == 1][0, 0, 0].tolist() == kept
+
+
+def test_depth_and_frames_are_not_lost_unsaid(private_cache, tmp_path):
+    grey, deep = Picture.new("L", (4, 4)), Picture.new("I;16", (4, 4), 4000)
+    with pytest.raises(safl.SaflError, match=r"120.png has over 8 bits.*own_data"):
+        load_data(image_folder(tmp_path / "deep", grey, deep))
+    stack = {"suffix": "tiff", "save_all": True, "append_images": [grey]}
+    with pytest.raises(safl.SaflError, match="several frames"):
+        load_data(image_folder(tmp_path / "stack", grey, grey, **stack))
+
+
+def test_a_damaged_cache_is_noticed(private_cache):
+    name = safl.own_data("points", (POINTS, SIDES), (POINTS, SIDES))
+    file = load_data(name).folder / "train-labels.npy"
+    file.write_bytes(file.read_bytes()[:-80] + bytes(80))
+    with pytest.raises(safl.SaflError, match=r"Call safl\.own_data for it again"):
+        load_data(name)
+    safl.own_data("points", (POINTS, SIDES), (POINTS, SIDES))
+    assert np.array_equal(load_data(name).train.labels, SIDES)
 
 
 def test_a_folder_with_one_split_and_images_of_several_sizes(private_cache, tmp_path):

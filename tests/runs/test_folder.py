@@ -89,6 +89,40 @@ def test_a_stopped_run_goes_on_only_with_the_same_settings_and_code(tiny, tmp_pa
     )
 
 
+@pytest.mark.parametrize("name", ["config.json", "run.json", "model.npz", "checkpoint.npz"])
+def test_a_file_that_safl_did_not_write_is_never_replaced(name, tiny, tmp_path):
+    (tmp_path / name).write_text('{"format": 1}')
+    timing = tiny.replace(train=False)
+    with pytest.raises(safl.SaflError, match="Move it"):
+        safl.run(timing, out=tmp_path, overwrite=True)
+    with pytest.raises(safl.SaflError, match="Move it"):
+        safl.run(timing).save(tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ['{"format": 1}']
+
+
+def test_an_overwritten_run_is_kept_until_its_successor_is_whole(tiny, tmp_path):
+    timing = tiny.replace(train=False)
+    old = safl.run(timing, out=tmp_path)
+    for run_id in (2, 3):
+        with pytest.raises(ZeroDivisionError):
+            safl.run(
+                timing.replace(run_id=run_id), out=tmp_path, overwrite=True, on_round=lambda: 1 / 0
+            )
+    assert safl.Run.load(tmp_path / ".replaced").rounds.equals(old.rounds)
+    safl.run(timing.replace(run_id=3), out=tmp_path)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_one_folder_takes_one_run_at_a_time_and_only_its_own_checkpoint(tiny, tmp_path):
+    timing = tiny.replace(train=False)
+    with pytest.raises(safl.SaflError, match="Another run is writing"):
+        safl.run(timing, out=tmp_path / "a", on_round=lambda: safl.run(timing, out=tmp_path / "a"))
+    safl.run(timing.replace(run_id=2), out=tmp_path / "b")
+    (tmp_path / "b/checkpoint.npz").replace(tmp_path / "a/checkpoint.npz")
+    with pytest.raises(safl.SaflError, match="another experiment"):
+        safl.run(timing, out=tmp_path / "a")
+
+
 def test_a_sweep_resumes_a_large_run_in_its_middle(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("safl.runs.dispatch._LARGE_RUN_EXAMPLES", 0)
     whole, trained = safl.run(tiny, workers=1), []

@@ -14,7 +14,7 @@ from torch.optim.sgd import sgd
 
 import safl
 from safl.learning import descent
-from safl.runs import dispatch, jobs
+from safl.runs import dispatch, jobs, sweep
 from safl.runs.fingerprint import _remembered_outcome
 from safl.runs.store import Store
 from safl.runs.sweep import run_all, stored_runs
@@ -24,13 +24,13 @@ from tests.helpers import still_running, wait_until
 @pytest.fixture
 def trainings(monkeypatch):
     """The experiments that sweeps in this process train."""
-    trained, play = [], dispatch.play_virtually
+    trained, play = [], sweep.play_apart
 
     def noting(work, *rest):
         trained.append(work.experiment)
         return play(work, *rest)
 
-    monkeypatch.setattr(dispatch, "play_virtually", noting)
+    monkeypatch.setattr(sweep, "play_apart", noting)
     yield trained
     _remembered_outcome.cache_clear()
 
@@ -79,7 +79,7 @@ def test_an_estimate_counts_what_would_be_trained_and_trains_nothing(tiny, tmp_p
     axes = {"evaluation_seconds": [0, 0.01], "learning_rate": [0.01, 0.02], "store": tmp_path}
     before = safl.estimate(tiny, **axes)
     assert (before[:3], trainings, list(tmp_path.iterdir())) == ((4, 0, 2), [], [])
-    assert 0 < before.seconds < safl.estimate(tiny.replace(local_epochs=1000), **axes).seconds
+    assert 0 < before.seconds < safl.estimate(tiny.replace(local_epochs=500), **axes).seconds
     safl.sweep(tiny, workers=1, **axes)
     assert len(trainings) == 2
     assert repr(safl.estimate(tiny, **axes)) == "4 runs: 4 stored, 0 to train, in about 0:00:00"
@@ -123,6 +123,12 @@ def damage(monkeypatch, folder):
     (folder / "rounds.csv").write_text("")
 
 
+def other_default(monkeypatch, folder):
+    run = safl.Run.load(folder)
+    run.experiment = run.experiment.replace(batch_size=64)
+    run.save(folder)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -130,6 +136,7 @@ def damage(monkeypatch, folder):
         (other_momentum, "other numbers"),
         (other_data, "another copy of the data"),
         (damage, "damaged"),
+        (other_default, "default setting"),
     ],
 )
 def test_an_outdated_run_is_never_reused(change, reason, tiny, tmp_path, trainings, monkeypatch):
@@ -141,6 +148,54 @@ def test_an_outdated_run_is_never_reused(change, reason, tiny, tmp_path, trainin
     assert len(trainings) == 1
     safl.sweep(tiny, store=tmp_path)
     assert len(trainings) == 2
+
+
+@pytest.mark.parametrize("name", ["rounds.csv", "updates.csv", "config.json", "run.json"])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text[: text.rfind("\n", 0, -1) + 1],
+        lambda text: text[: len(text) // 2],
+        lambda text: text.replace("3", "4"),
+        lambda text: "[]",
+    ],
+)
+def test_a_damaged_file_is_never_served(name, spoil, tiny, tmp_path):
+    (whole,) = safl.sweep(tiny.replace(train=False), store=tmp_path)
+    (file,) = tmp_path.glob(f"*/{name}")
+    file.write_text(spoil(file.read_text()))
+    (again,) = safl.sweep(whole.experiment, store=tmp_path)
+    assert same_tables(whole, again)
+    assert again.provenance["finished_at"] > whole.provenance["finished_at"]
+
+
+def test_an_outdated_run_stays_until_its_successor_is_whole(tiny, tmp_path, monkeypatch):
+    (old,) = safl.sweep(tiny.replace(train=False), store=tmp_path)
+    folder = Store(tmp_path).folder(old.experiment)
+    (folder / "notes.txt").write_text("mine")
+    slower_fleet(monkeypatch, folder)
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(safl.Run, "write_csv", lambda *_: 1 / 0)
+        safl.sweep(old.experiment, store=tmp_path)
+    assert same_tables(safl.Run.load(folder), old)
+    safl.sweep(old.experiment, store=tmp_path)
+    assert not same_tables(safl.Run.load(folder), old)
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_two_sweeps_share_a_store(tmp_path):
+    base = safl.Experiment(dataset_name="boston", num_clients=4, num_server_rounds=20)
+    code = (
+        "import safl, safl.runs.dispatch as d; d._LARGE_RUN_EXAMPLES = 0;"  # so they are resumable
+        f"print(safl.sweep(safl.{base!r}, run_id=range(6), store={str(tmp_path)!r}, workers=1)"
+        ".rounds.to_csv())"
+    )
+    both = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in "12"]
+    tables = {process.communicate()[0].decode().strip() for process in both}
+    assert tables == {
+        safl.sweep(base, run_id=range(6), store=None, workers=1).rounds.to_csv().strip()
+    }
+    assert len(list(tmp_path.glob("[!.]*"))) == 6
 
 
 def test_a_cached_download_outdates_precious_runs_only_when_others_must_join_them(

@@ -31,7 +31,7 @@ AUTHORS = "semiasync-deg=2 fraction-slow=0.2 dataset-name='mnist-5k' num-server-
 def test_the_run_config_lists_every_setting():
     app = tomllib.loads(resource("pyproject.toml").read_text())["tool"]["flwr"]["app"]
     settings = {kebab(name): "" for name in safl.Experiment.model_fields if name != "runtime"}
-    assert app["config"] == {"out": "safl-runs/flower", **settings}
+    assert app["config"] == {"out": "safl-runs/flower", "checked": False, **settings}
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import FedAdam, FedAvgM
 import safl
 from safl.seeds import keyed_rng
 from safl.server import checkpoint, codec
-from tests.helpers import WallGrid, grid_of, model, reply_with, value
+from tests.helpers import WallGrid, grid_of, model, reply_with, toy_app, value
 
 ROUNDS = 7
 STRATEGIES = {
@@ -73,7 +73,7 @@ def test_a_killed_virtual_run_resumes_to_the_uninterrupted_result(name, kill_in,
     whole, after = [], []
     expected = start(strategy(), stateful_grid(whole))
     with pytest.raises(Killed):
-        start(strategy(checkpoint_dir=tmp_path), stateful_grid(), kill_in=kill_in)
+        start(strategy(checkpoint_dir=tmp_path), stateful_grid([]), kill_in=kill_in)
     if kill_in > 1:
         written = pd.read_csv(tmp_path / "rounds.csv")
         assert written["loss"].tolist() == expected.rounds["loss"][: kill_in - 1].tolist()
@@ -122,20 +122,63 @@ def test_a_real_server_resumes_from_its_last_model(tmp_path):
         ({"strategy": {"semiasync_deg": 1}}, "another semiasync_deg"),
         ({"strategy": {"staleness_decay": "hinge"}}, "another staleness_decay"),
         ({"arrays": model(0, 0)}, "another model"),
-        ({"grid": [1, 1, 1]}, "has 2 nodes, and this grid 3"),
+        ({"grid": [1, 1, 1]}, "another number of nodes"),
+        ({"grid": (1, 2)}, "another seconds in <lambda> of the clients"),
+        ({"arrays": model(100)}, "another first model. Seed"),
+        ({"config": {"lr": 0.01}}, "another train_config"),
+        ({"step": lambda client, weight: weight + 2}, "another <lambda> of the clients"),
+        ({"strategy": {"staleness_decay": [1] * 9 + [0.5]}}, "very late replies"),
+        ({"strategy": {"train_metrics_aggr_fn": lambda *_: None}}, "among its arguments"),
         ({"rounds": 2}, "longer than 2 rounds"),
     ],
 )
 def test_another_runs_checkpoint_is_refused_and_kept(change, message, tmp_path):
-    def begin(strategy=(), arrays=None, grid=(1, 1), rounds=4):
+    def begin(strategy=(), arrays=None, grid=(1, 1), rounds=4, config=(), **app):
         options = {"semiasync_deg": 2, "checkpoint_dir": tmp_path, **dict(strategy)}
-        safl.FedSaSync(**options).start(grid_of(grid), arrays or model(0), rounds)
+        safl.FedSaSync(**options).start(
+            grid_of(grid, toy_app(**app)), arrays or model(0), rounds, 9, ConfigRecord(dict(config))
+        )
 
     begin()
     before = (tmp_path / checkpoint.FILE).read_bytes()
     with pytest.raises(safl.SaflError, match=message):
         begin(**change)
     assert (tmp_path / checkpoint.FILE).read_bytes() == before
+
+
+def test_a_run_with_unseeded_first_weights_goes_on_from_an_empty_record(tmp_path):
+    def begin(arrays, rounds):
+        strategy = safl.FedBuff(semiasync_deg=2, checkpoint_dir=tmp_path)
+        return value(strategy.start(grid_of([1, 1]), arrays, rounds).arrays)
+
+    begin(model(10), 3)
+    assert begin(ArrayRecord(), 5) == pytest.approx(15)
+    with pytest.raises(safl.SaflError, match="first model"):
+        begin(model(11), 7)
+    assert begin(model(10), 7) == pytest.approx(17)
+
+
+def test_an_edited_rule_does_not_go_on_from_the_checkpoint(tmp_path):
+    def begin(step):
+        class Mine(safl.UpdateRule):
+            def change(self, model, updates):
+                return step * updates[0].delta
+
+        return Mine(semiasync_deg=2, checkpoint_dir=tmp_path).start(grid_of([1, 1]), model(0), 4)
+
+    assert value(begin(1).arrays) == value(begin(1).arrays) == 4
+    with pytest.raises(safl.SaflError, match="another step in change of the strategy"):
+        begin(2)
+
+
+def test_a_users_table_is_left_alone_and_a_one_round_run_knows_its_own(tmp_path):
+    strategy = safl.FedSaSync(semiasync_deg=2, checkpoint_dir=tmp_path)
+    (tmp_path / "rounds.csv").write_text("my notes")
+    with pytest.raises(safl.SaflError, match="not this run's"):
+        strategy.start(grid_of([1, 1]), model(0), 1)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["my notes"]
+    (tmp_path / "rounds.csv").unlink()
+    assert [value(strategy.start(grid_of([1, 1]), model(0), n).arrays) for n in (1, 3)] == [1, 3]
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,7 @@ def test_a_reply_with_other_record_names_or_metrics_does_not_end_the_run():
 
     result = safl.SemiAsync(FedAvg(), semiasync_deg=2).start(grid_of([1, 1], app), model(0), 1)
     assert value(result.arrays) == 2
-    assert dict(result.train_metrics_clientapp[1]) == {"loss": 2}
+    assert dict(result.train_metrics_clientapp[1]) == {"loss": 2, "extra": [1, 2]}
 
 
 @pytest.mark.parametrize("polling_interval", [0, 5])
@@ -154,13 +154,14 @@ def test_a_large_round_holds_few_models_and_has_the_same_mean(polling_interval, 
     def result():
         app = toy_app(lambda client, weight: weight / 2 + client, lambda client: 1 + client % 7)
         options = {"polling_interval": polling_interval, "staleness_decay": "polynomial"}
+        options["fraction_evaluate"] = 0
         return play([1 + client / 10 for client in range(50)], 20, 4, app, **options)
 
     plain, held = result(), []
     monkeypatch.setattr("safl.server.inbox._BYTES_HELD", 0)
     monkeypatch.setattr(
-        "safl.server.loop.make_alike",
-        lambda replies: held.append(sum(len(reply.content["arrays"]) for reply in replies)),
+        "safl.server.loop.Metrics.make_alike",
+        lambda _, replies: held.append(sum(len(reply.content["arrays"]) for reply in replies)),
     )
     folded = result()
     assert held == [4] * 4

@@ -157,7 +157,7 @@ def test_it_settles_on_a_convex_problem_with_arrays_of_any_shape(closes, fleet, 
 
 
 def test_its_result_does_not_depend_on_the_workers(tiny):
-    experiment = tiny.replace(name="AutoSaSync")
+    experiment = tiny.as_recorded().replace(name="AutoSaSync")
     assert safl.run(experiment, workers=1).arrays == safl.run(experiment, workers=2).arrays
 
 

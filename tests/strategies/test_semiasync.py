@@ -175,11 +175,9 @@ def test_a_robust_rule_never_merges_too_few_replies():
     assert result.updates["outcome"].tolist() == ["error", "unused", "unused"]
 
 
-def test_qfedavg_leaves_out_a_reply_without_a_loss():
-    result = safl.SemiAsync(flower.QFedAvg(0.1), semiasync_deg=2).start(
-        grid_of([1, 1]), model(5), 1
-    )
-    assert result.updates["outcome"].tolist() == ["malformed"] * 2
+def test_qfedavg_stops_at_an_app_that_reports_no_loss():
+    with pytest.raises(safl.SaflError, match="needs a 'train_loss'"):
+        safl.SemiAsync(flower.QFedAvg(0.1), semiasync_deg=2).start(grid_of([1, 1]), model(5), 1)
 
 
 def test_sampling_follows_the_wrapped_strategy_and_leaves_it_as_it_was():

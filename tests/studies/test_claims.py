@@ -20,7 +20,7 @@ def published(paper, condition):
         name=fedavg.map({True: "FedAvg", False: "FedSaSync"}),
         semiasync_deg=degree.fillna(table["num_clients"]).astype(int),
         seeds=1,
-        seconds_to_50pct_n=1,
+        seconds_to_50pct_after_round_1_n=1,
     ).query(condition)
 
 
@@ -56,13 +56,13 @@ def test_other_data_or_missing_runs_leave_a_claim_untested():
 
 def test_a_missed_target_fails_a_claim():
     means = published("article", IID)
-    means.loc[means["strategy"] == "M = 8", "seconds_to_50pct_n"] = 0
+    means.loc[means["strategy"] == "M = 8", "seconds_to_50pct_after_round_1_n"] = 0
     assert [BY_ID[id].verdict(means)[0] for id in ("2b", "4")] == ["fails", "fails"]
 
 
 def test_an_interval_is_over_the_seeds_that_can_test_the_claim():
     means = published("article", IID)
-    seeds = [means.assign(seconds_to_50pct=seconds) for seconds in (30, 32, 34)]
+    seeds = [means.assign(seconds_to_50pct_after_round_1=seconds) for seconds in (30, 32, 34)]
     found = BY_ID["2b"].over_seeds([*seeds, means.assign(dataset_name="mnist-5k")])
     assert found == "seconds 32.0 [27.0, 37.0]. True on 3 of 3 seeds."  # 4.303 × 2 / √3 is 4.97
     assert BY_ID["2b"].over_seeds(seeds[:1]) == "One seed, so no interval."

@@ -88,6 +88,8 @@ def test_your_own_strategy_takes_part_and_a_changed_rule_is_noticed(tmp_path, mo
     monkeypatch.setattr(levelled, "_TRUST", 0.2)
     (current,) = RECIPE.collect([contest], Store(tmp_path), play=False)
     assert current.table["contender"].tolist() == ["Yours 1: Median"]
+    monkeypatch.setattr(Median, "from_round_9", 2, raising=False)
+    assert not RECIPE.collect([contest], Store(tmp_path), play=False)[0]
 
 
 @pytest.mark.parametrize("bad", [{"scenarios": "drfit"}, {"strategies": "FedBuf"}])

@@ -11,6 +11,7 @@ from safl.cli import main
 from safl.files import resource
 from safl.studies.options import Options
 from safl.studies.reproduce import NOTEBOOKS
+from safl.studies.results_folder import ResultsFolder
 from safl.studies.study import Study
 from tests.nbval_numbers import differences
 
@@ -34,7 +35,7 @@ def test_a_notebook_is_committed_executed_and_papermill_sees_its_parameters(name
 
 
 def test_parameters_reach_the_figures(tmp_path, capsys):
-    words = ["staleness", "seeds=1", "rounds=4", "degrees=[3]", "settings={num-clients: 5}"]
+    words = ["staleness", "seeds=1", "rounds=4", "degrees=range(3, 4)", "settings={num-clients: 5}"]
     assert main(["reproduce", *words, "--out", str(tmp_path)]) == 0
     assert Options.from_environment() == Options()
     assert "PROFILE=paper" in capsys.readouterr().out
@@ -46,6 +47,36 @@ def test_parameters_reach_the_figures(tmp_path, capsys):
         "5 clients; 4 rounds; virtual clock; 1 seed"
         in (tmp_path / "staleness_summary.md").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["scenarios=drfit"], "leaderboard: Unknown scenario 'drfit'"),
+        (["fleet_file=nowhere.csv"], "your_fleet: Could not read the fleet file /"),
+        (["convergence", "fairness", "settings={memory: models}"], "memory would do nothing"),
+        (["--device", "abacus"], "device=abacus cannot be used"),
+    ],
+)
+def test_a_mistake_stops_the_command_before_any_notebook(words, message, tmp_path, capsys):
+    assert main(["reproduce", *words, "--out", str(tmp_path), "--store", str(tmp_path)]) == 2
+    said = capsys.readouterr()
+    assert message in said.err
+    assert not said.out and not list(tmp_path.iterdir())
+
+
+def test_only_files_that_safl_wrote_are_replaced(tmp_path, capsys):
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "notebooks/tour.ipynb").write_text("mine")
+    assert main(["reproduce", "tour", "--fresh", "--out", str(tmp_path)]) == 2
+    assert "tour.ipynb is not as safl wrote it" in capsys.readouterr().err
+    assert (tmp_path / "notebooks/tour.ipynb").read_text() == "mine"
+    folder = ResultsFolder(tmp_path)
+    for text in ("first", "second"):
+        folder.write("table.md", text)
+    (tmp_path / "table.md").write_text("second, with my notes")
+    with pytest.raises(safl.SaflError, match="not as safl wrote it"):
+        folder.write("table.md", "third")
 
 
 def test_numbers_may_differ_only_in_their_last_digit():
@@ -79,10 +110,10 @@ with Options(out={str(tmp_path)!r}).in_environment():
     papermill.execute_notebook(
         notebook, path, kernel_name="python3", language="python", progress_bar=False
     )
-    (file,) = tmp_path.glob("mnist*/rounds.csv")
-    rounds = pd.read_csv(file)
-    rounds.loc[1, "accuracy"] += 0.001
-    rounds.to_csv(file, index=False)
+    (folder,) = tmp_path.glob("mnist*")
+    run = safl.Run.load(folder)
+    run.rounds.loc[1, "accuracy"] += 0.001
+    run.save(folder)
 
     options = [
         "-c",

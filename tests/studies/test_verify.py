@@ -1,7 +1,5 @@
-import json
 from dataclasses import replace
 
-import pandas as pd
 import pytest
 
 import safl
@@ -41,11 +39,12 @@ def test_draws_reach_every_study_and_an_honest_store_agrees(store, capsys):
 
 
 @pytest.mark.parametrize(("column", "factor"), [("accuracy", 1.1), ("loss", 0.8), ("time", 0.999)])
-def test_a_flattered_run_is_caught(store, column, factor):
-    (file,) = store.glob("mnist*/rounds.csv")
-    rounds = pd.read_csv(file)
-    rounds.assign(**{column: factor * rounds[column]}).to_csv(file, index=False)
+def test_a_flattered_run_is_caught(store, column, factor, capsys):
+    run = safl.Run.load(folder := Store(store).folder(WHOLE))
+    run.rounds[column] *= factor
+    run.save(folder)
     assert verdict(store, "preprint") == 2
+    assert "does not agree" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -58,11 +57,13 @@ def test_a_flattered_run_is_caught(store, column, factor):
         ("futility", lambda share: share - 0.001),
     ],
 )
-def test_a_flattered_outcome_is_caught(store, key, forge):
-    (file,) = store.glob("safa/*.jsonl")
-    about, row = map(json.loads, file.read_text().splitlines())
-    file.write_text(f"{json.dumps(about)}\n{json.dumps(row | {key: forge(row[key])})}")
+def test_a_flattered_outcome_is_caught(store, key, forge, capsys):
+    (cell,) = replace(OUTCOME, changes={"num_server_rounds": 5}).cells()
+    outcome = RECIPE.stored(cell, Store(store))
+    forged = outcome._replace(kept=outcome.kept | {key: forge(outcome.kept[key])})
+    Store(store).save_outcome(RECIPE.place(cell), forged)
     assert verdict(store, "SAFA-lag") == 2
+    assert "does not agree" in capsys.readouterr().err
 
 
 def test_an_empty_store_and_a_misspelt_study_are_named(store, capsys):
@@ -73,10 +74,11 @@ def test_an_empty_store_and_a_misspelt_study_are_named(store, capsys):
 
 def test_an_outcome_from_another_machine_says_so(store, monkeypatch):
     elsewhere = {"versions": {"torch": "9"}, "hardware": "an abacus"}
-    monkeypatch.setattr("safl.studies.outcomes.environment", lambda device: elsewhere)
+    monkeypatch.setattr("safl.runs.record.environment", lambda device: elsewhere)
     monkeypatch.setattr("safl.studies.outcomes.cpu_count", lambda: 1)
     two = replace(OUTCOME, seeds_by_task={1: 2}, changes={"num_server_rounds": 5})
     RECIPE.collect([two], Store(store))
-    first, second = (RECIPE.stored(cell, Store(store))[1]["hardware"] for cell in two.cells())
+    first, second = (
+        RECIPE.stored(cell, Store(store)).provenance["hardware"] for cell in two.cells()
+    )
     assert "cores" in first and second == "an abacus"
-    assert "origin" not in RECIPE.collect([two], Store(store))[0].table

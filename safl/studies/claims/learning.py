@@ -21,7 +21,7 @@ from safl.studies.claims.claim import (
 CLAIMS: list[Claim] = []
 states = partial(claim, CLAIMS)
 
-EFFICIENCY, TIME = "loss_drop_per_second", "seconds_to_50pct"
+EFFICIENCY, TIME = "loss_drop_per_second", "seconds_to_50pct_after_round_1"
 
 
 def _cifar(means: pd.DataFrame) -> pd.DataFrame:

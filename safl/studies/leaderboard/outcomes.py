@@ -9,20 +9,20 @@ from safl.analysis.metrics import spent_by
 from safl.experiment import Experiment
 from safl.learning.data import load_data, slug
 from safl.own_code import short_name
-from safl.runs.assembly import Work, play_virtually
-from safl.runs.fingerprint import fingerprint
+from safl.runs.assembly import Work, play_apart, play_virtually
+from safl.runs.fingerprint import is_users, miniature_of, numbers_of
 from safl.runs.limits import expected_tasks
+from safl.runs.outcome_file import Place
 from safl.runs.record import as_run
-from safl.runs.store import settings_digest
 from safl.studies.leaderboard.design import SCENARIOS, Cell
-from safl.studies.outcomes import Outcome, Recipe, to_six_digits
+from safl.studies.outcomes import Kept, Recipe, to_six_digits
 
 _EVERY_TROUBLE = {name: value for each in SCENARIOS.values() for name, value in each.items()}
 
 
-def play_cell(cell: Cell) -> Outcome:
+def play_cell(cell: Cell) -> Kept:
     data = load_data(cell.experiment.dataset_name)
-    run = as_run(cell.experiment, data, play_virtually(Work(cell.experiment, data)))
+    run = as_run(cell.experiment, data, play_apart(Work(cell.experiment, data)))
     measured = run.rounds.dropna(subset="accuracy")
     worked, transfers = spent_by(run, measured["time"])
     last: Any = next(reversed(run.evaluate_metrics_serverapp.values()), {})
@@ -38,20 +38,22 @@ def play_cell(cell: Cell) -> Outcome:
     )
 
 
-def _path(cell: Cell) -> str:
+def _place(cell: Cell) -> Place:
     experiment = cell.experiment
     code = [short_name(each) for each in (experiment.name, experiment.model) if each]
-    return f"leaderboard/{'-'.join(map(slug, [experiment.dataset_name, *code])).lower()}.jsonl"
+    name = "-".join(map(slug, [experiment.dataset_name, *code])).lower()
+    return Place(f"leaderboard/{name}.jsonl", experiment.digest())
 
 
 def _miniature(cell: Cell) -> list[float]:
     """The training step, and the strategy's rehearsal on a fleet with every trouble."""
     same = {name: getattr(cell.experiment, name) for name in ("name", "model", "dataset_name")}
-    small = Experiment(
-        **same, **_EVERY_TROUBLE, fraction_evaluate=0, semiasync_deg=8, num_server_rounds=8
-    )
+    if is_users(cell.experiment.strategy):  # it may need them
+        same["strategy_options"] = cell.experiment.strategy_options
+    fixed = {"fraction_evaluate": 0, "semiasync_deg": 8, "num_server_rounds": 8, "proximal_mu": 0}
+    small = Experiment(**same, **_EVERY_TROUBLE, **fixed)
     rehearsal = play_virtually(Work(small))
-    return [*fingerprint(small, rehearsal)["miniature"], *rehearsal.rounds["time"]]
+    return [*numbers_of(small, rehearsal), *rehearsal.rounds["time"]]
 
 
 def _labels(cell: Cell) -> dict[str, Any]:
@@ -72,12 +74,12 @@ def _caption(table: pd.DataFrame) -> str:
     return f"{data}; {sizes}; virtual clock; {seeds} seed{'s' * (seeds > 1)}"
 
 
-def _key(cell: Cell) -> str:
-    return settings_digest(cell.experiment)
+def _training(cell: Cell) -> list[float]:
+    return miniature_of(cell.experiment)
 
 
 def _cost(cell: Cell) -> float:
     return expected_tasks(cell.experiment) * cell.experiment.examples_per_task
 
 
-RECIPE = Recipe(play_cell, _key, _path, _miniature, _cost, _labels, _caption)
+RECIPE = Recipe(play_cell, _place, _miniature, _training, _cost, _labels, _caption)

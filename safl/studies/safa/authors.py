@@ -18,6 +18,7 @@ from safl.learning.splits import shards
 from safl.runtimes.execution import isolated
 from safl.seeds import keyed_rng
 from safl.speeds import batches_per_second, build_fleet, transfer_seconds
+from safl.strategies.buffers import buffers_of
 from safl.strategies.safa import merge, select
 from safl.strategies.sampling import quota, sample
 from safl.strategies.vectors import Layout, Vector, mixture
@@ -139,7 +140,7 @@ class _Training:
         self._warm_up = Stacker(Learner(experiment.replace(local_epochs=1), data), largest)
         self._test = Clients(experiment, data).test
         self._first = initial_arrays(experiment)
-        self._layout = Layout(self._first)
+        self._layout = Layout(self._first, buffers_of(self._first))
         sizes = np.array([len(shard.train) for shard in self._shards])
         self._shares = dict(enumerate(sizes / sizes.sum()))
 

@@ -7,27 +7,28 @@ import numpy as np
 import pandas as pd
 
 from safl.analysis.metrics import thrift
+from safl.experiment import Experiment
 from safl.learning.catalog import defaults_of
 from safl.learning.data import Data, load_data, slug
 from safl.runs.assembly import Work, play_virtually
 from safl.runs.fingerprint import miniature_of
+from safl.runs.outcome_file import Place
 from safl.runs.record import as_run
-from safl.runs.store import settings_digest
-from safl.studies.outcomes import Outcome, Recipe, to_six_digits
+from safl.studies.outcomes import Kept, Recipe, to_six_digits
 from safl.studies.safa.authors import play_as_the_authors
 from safl.studies.safa.design import AUTHORS, SECONDS_PER_COPY, Cell, SafaDesign
 
 
-def play_cell(cell: Cell) -> Outcome:
+def play_cell(cell: Cell) -> Kept:
     experiment = cell.experiment
     data = load_data(experiment.dataset_name) if experiment.train else None
     play = play_as_the_authors if cell.accounting == AUTHORS else _play_on_the_loop
     return to_six_digits(play(experiment, data))
 
 
-def _play_on_the_loop(experiment: Any, data: Data | None) -> Outcome:
+def _play_on_the_loop(experiment: Any, data: Data | None) -> Kept:
     run = as_run(experiment, data, play_virtually(Work(experiment, data)))
-    metrics: Outcome = thrift(run)
+    metrics: Kept = thrift(run)
     # The virtual clock does not charge the server for sending, so that time is added here.
     distribution = SECONDS_PER_COPY * metrics["sync_ratio"] * experiment.num_clients
     length = run.rounds["time"].max() / len(run.rounds) + distribution
@@ -45,16 +46,23 @@ def _cost(cell: Cell) -> float:
     return tasks * (20 if experiment.train else 0.01 if cell.accounting == AUTHORS else 1)
 
 
-def _key(cell: Cell) -> str:
-    words = cell.accounting + settings_digest(cell.experiment)
-    return hashlib.sha256(words.encode()).hexdigest()[:12]
-
-
-def _path(cell: Cell) -> str:
+def _place(cell: Cell) -> Place:
     experiment = cell.experiment
     kind = "trained" if experiment.train else "timing"
     accounting = slug(cell.accounting.replace(", ", " "))
-    return f"safa/task{cell.task}-{kind}-{accounting}-{str(experiment.name).lower()}.jsonl"
+    file = f"safa/task{cell.task}-{kind}-{accounting}-{str(experiment.name).lower()}.jsonl"
+    words = cell.accounting + experiment.digest()
+    return Place(file, hashlib.sha256(words.encode()).hexdigest()[:12])
+
+
+def _training(cell: Cell) -> list[float]:
+    """It takes the paths of the run's own settings, such as momentum."""
+    return miniature_of(_gentle(cell.task, cell.experiment))
+
+
+def _gentle(task: int, experiment: Experiment) -> Experiment:
+    """At Task 2's own rate, on raw pixels, a rounding error grows to a percent at once."""
+    return experiment.replace(learning_rate=1e-6) if task == 2 and experiment.train else experiment
 
 
 def _miniature(cell: Cell) -> list[float]:
@@ -65,9 +73,7 @@ def _miniature(cell: Cell) -> list[float]:
     )
     (short,) = small.adjusted(rounds=12, settings={"local_epochs": 1}).cells()
     usual = SafaDesign({task: 1}, [0], [1], train=experiment.train).cells()[0].experiment
-    if task == 2:  # at its own rate, on raw pixels, a rounding error grows to a percent at once
-        usual = usual.replace(learning_rate=1e-6)
-    return [*np.hstack(list(play_cell(short).values())), *miniature_of(usual)]
+    return [*np.hstack(list(play_cell(short).values())), *miniature_of(_gentle(task, usual))]
 
 
 def _labels(cell: Cell) -> dict[str, Any]:
@@ -97,4 +103,4 @@ def _caption(table: pd.DataFrame) -> str:
     return "; ".join([*(about(*group) for group in table.groupby("task")), "virtual clock"])
 
 
-RECIPE = Recipe(play_cell, _key, _path, _miniature, _cost, _labels, _caption)
+RECIPE = Recipe(play_cell, _place, _miniature, _training, _cost, _labels, _caption)

@@ -1,10 +1,11 @@
 """A user's strategy or model in the settings: the object itself, or `module:name`.
 
-Settings store only the reference, and nothing is imported until a run needs it.
+Settings store only the reference, and to open a stored run imports nothing.
 """
 
 import pkgutil
 import re
+import sys
 from typing import Any
 
 from safl.errors import SaflError
@@ -33,6 +34,14 @@ def resolve(code: Any) -> Any:
             f"Could not import {code} ({error}). Define it at the top level of a module that "
             "is installed or on PYTHONPATH."
         ) from None
+
+
+def is_at_hand(code: Any) -> bool:
+    """Whether it is there without an import."""
+    if not isinstance(code, str):
+        return True
+    module, _, name = code.partition(":")
+    return module in sys.modules and hasattr(sys.modules[module], name.partition(".")[0])
 
 
 def require_importable(code: Any, why: str) -> None:

@@ -1,0 +1,11 @@
+"""FedAvg (McMahan et al., arXiv:1602.05629) on FedSaSync's loop, where it is M = N."""
+
+from safl.strategies.fedsasync import FedSaSync
+
+
+class FedAvg(FedSaSync):
+    waits_for_all = True
+
+    @classmethod
+    def fixed_degree(cls, num_nodes: int, fraction_train: float) -> int:
+        return num_nodes

@@ -1,0 +1,202 @@
+"""Changes each constant and operator of the built-in strategies, one at a time, and counts how many
+of those changes outdate a stored run. It fails if the store misses one.
+
+Only the checks that every record has take part: its settings, the strategy's parameters and the
+trials of safl/runs/behaviour.py. Arguments name some of the files, such as `fedbuff`.
+"""
+
+import ast
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections import Counter
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+from safl.files import resource
+from safl.strategies.catalog import STRATEGIES
+
+NOT_STRATEGIES = ("__init__", "catalog", "stock", "buffers", "history")
+FILES = [
+    *(path for path in sorted(resource("safl/strategies").glob("*.py"))),
+    resource("safl/staleness.py"),
+]
+FILES = [path for path in FILES if path.stem not in NOT_STRATEGIES]
+CONTENDERS = [
+    *({"name": name} for name in STRATEGIES),
+    {"name": "AFL-Sim", "memory": "gradients"},
+    {"name": "AFL-Sim", "synchronous": True},
+    {"name": "FedBuff", "staleness_decay": "hinge"},
+    {"name": "FedBuff", "staleness_decay": [1, 0.5]},
+]
+OTHER = {
+    **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult},
+    **{ast.Pow: ast.Mult, ast.FloorDiv: ast.Mult, ast.And: ast.Or, ast.Or: ast.And},
+    **{ast.Lt: ast.GtE, ast.LtE: ast.Gt, ast.Gt: ast.LtE, ast.GtE: ast.Lt},
+    **{ast.Eq: ast.NotEq, ast.NotEq: ast.Eq, ast.In: ast.NotIn, ast.NotIn: ast.In},
+    **{ast.Is: ast.IsNot, ast.IsNot: ast.Is, ast.USub: ast.UAdd},
+}
+# These cannot alter any run of an Experiment: by the reason, a part of the line and of the change.
+WITHOUT_EFFECT = {
+    "it only decides what is refused, or how a run is labelled": [
+        ("strict=True", "True"),
+        ("waits_for_all =", ""),
+        ("is_started =", ""),
+        ("@dataclass(frozen", ""),
+        ('return 1 if "semiasync_deg" in cls.unused', "1 -> 2"),
+    ],
+    "an Experiment always gives that value": [
+        ('setdefault("semiasync_deg", 10)', ""),
+        ("evaluate_every: int =", ""),
+        ("timeout: float = 3600", ""),
+        ("num_rounds = MAX_ROUNDS if", ""),
+    ],
+    "the value is never read": [
+        ("self.degree, self.fewest, self.loss =", "1 -> 2"),
+        ("self.out_when_asked = 0", ""),
+        ("(task.arrived_at or 0)", "0 -> 1"),
+        ("if fraction else 0", "0 -> 1"),
+        ("np.zeros(0)", "0 -> 1"),
+        ("np.linalg.norm(other) or 1", "1 -> 2"),
+        ("staleness=server_round - sent", ""),
+    ],
+    "it gives the same values, but for rounding": [
+        ("if server_round == 1:", ""),
+        ("self.merged = 0.0", ""),
+        ("getattr(FedSaSync, name) for name in merging", "is not"),
+        ("array.ndim > 1 else 1, -1)", "1 -> 2"),
+        ("np.abs(left) + 1e-9", "- 1e-09"),
+        ("_LEAST_SHARE_OF_PEAK = ", ""),
+        ("self.peak = 0.0", ""),
+        ("max(initial=0)", "0 -> 1"),
+        ("self.total, self.peak = ", "0.0 -> 0.9"),
+        ("if not self.rebase or sent == server_round", " and "),
+        ("no_waiting = ", "0 -> 1"),
+    ],
+    "only a user's own app or wrapped strategy gets there": [
+        ("dict.fromkeys(nodes, 0.0)", ""),
+        ("usable = 0 <= metric_in", ""),
+        ("if self.rebase else models[0]", "0 -> 1"),
+        ("kept_apart(model, self.buffers or ())", ""),
+    ],
+}
+VERDICTS = ("missed", "outdates a run", "fails to run")
+
+
+def mutants(path):
+    """Each changed tree, with its line number and a description. It is valid until the next."""
+    tree = ast.parse(path.read_text())
+    for node in computing_nodes(tree):
+        for field, changed in changes(node):
+            before, text = getattr(node, field), ast.unparse(node)
+            setattr(node, field, changed)
+            yield tree, node.lineno, f"{text} -> {ast.unparse(node)}"
+            setattr(node, field, before)
+
+
+def computing_nodes(node):
+    """All but annotations, and the checks that refuse bad input."""
+    body = getattr(node, "body", None)
+    if isinstance(node, ast.If | ast.For) and is_refusal(body[-1]):
+        return
+    yield node
+    for field, value in ast.iter_fields(node):
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST) and field not in ("annotation", "returns"):
+                yield from computing_nodes(child)
+
+
+def is_refusal(node):
+    return isinstance(node, ast.Raise) or (isinstance(node, ast.If) and is_refusal(node.body[-1]))
+
+
+def changes(node):
+    match node:
+        case ast.Constant(bool(value)):
+            yield "value", not value
+        case ast.Constant(int(value)):
+            yield "value", value + max(1, value // 4)
+        case ast.Constant(float(value)):  # a guard against rounding is raised to where it acts
+            yield "value", 0.8 * value if value > 1e-5 else 0.9
+        case ast.Name("min" | "max" as name):
+            yield "id", {"min": "max", "max": "min"}[name]
+        case ast.Compare(ops=[first, *rest]):
+            yield "ops", [OTHER[type(first)](), *rest]
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            yield "operand", ast.copy_location(ast.UnaryOp(ast.Not(), operand), operand)
+        case ast.BinOp(op=op) | ast.AugAssign(op=op) | ast.BoolOp(op=op) | ast.UnaryOp(op=op):
+            if type(op) in OTHER:
+                yield "op", OTHER[type(op)]()
+
+
+def record(settings):
+    from safl.experiment import Experiment
+    from safl.runs.assembly import strategy_parameters
+    from safl.runs.fingerprint import of_code
+
+    experiment = Experiment(**settings)
+    about = {"parameters": strategy_parameters(experiment), "fingerprint": of_code(experiment)}
+    modules = {kind.__module__.rpartition(".")[2] for kind in experiment.strategy.__mro__}
+    return experiment, about, modules
+
+
+def verdict(path, tree, stored):
+    """It is reached in a process of its own, which imports safl afresh with that one change."""
+    if not (child := os.fork()):
+        signal.alarm(30)
+        try:
+            os._exit(int(is_noticed(path, tree, stored)))
+        finally:
+            os._exit(2)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return VERDICTS[code if code in (0, 1) else 2]
+
+
+def is_noticed(path, tree, stored):
+    warnings.simplefilter("ignore")
+    get_code, changed = SourceFileLoader.get_code, compile(tree, str(path), "exec")
+    SourceFileLoader.get_code = lambda self, name: (
+        changed if Path(self.path) == path else get_code(self, name)
+    )
+    for name in [name for name in sys.modules if name.startswith("safl.")]:
+        del sys.modules[name]
+    what_changed = importlib.import_module("safl.runs.fingerprint").what_changed
+    heirs = [each for each in stored if path.stem in each[3]]
+    for settings, resolved, about, _ in heirs or stored:
+        experiment, now, _ = record(settings)
+        if experiment.settings() != resolved:
+            return True
+        if what_changed(experiment, about, now["fingerprint"], None):
+            return True
+    return False
+
+
+def stored_records():
+    records = [(settings, *record(settings)) for settings in CONTENDERS]
+    return [(settings, each.settings(), *rest) for settings, each, *rest in records]
+
+
+def is_without_effect(line, change):
+    pairs = (pair for pairs in WITHOUT_EFFECT.values() for pair in pairs)
+    return any(in_line in line and in_change in change for in_line, in_change in pairs)
+
+
+def main(names):
+    stored, counts = stored_records(), Counter()
+    for path in (path for path in FILES if not names or path.stem in names):
+        lines = path.read_text().splitlines()
+        for tree, line, change in mutants(path):
+            found = verdict(path, tree, stored)
+            if found == "missed" and is_without_effect(lines[line - 1], change):
+                found = "alters no run"
+            if found == "missed":
+                print(f"{path.name}:{line}: {change}", flush=True)
+            counts[found] += 1
+    print(f"{counts.total()} changes: {dict(counts)}")
+    return counts
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:])["missed"] > 0)
