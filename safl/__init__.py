@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from safl.experiment import Experiment as Experiment
     from safl.fleet import Fleet as Fleet
     from safl.learning.own_data import own_data as own_data
+    from safl.learning.rewriting import faster as faster
     from safl.partitioners import DirichletPartitioner as DirichletPartitioner
     from safl.partitioners import IidPartitioner as IidPartitioner
     from safl.runs.estimate import estimate as estimate
@@ -68,6 +69,7 @@ _MODULES = {
     "VirtualGrid": "runtimes.virtual",
     "estimate": "runs.estimate",
     "delay_mod": "emulation",
+    "faster": "learning.rewriting",
     "own_data": "learning.own_data",
     "replay": "analysis.replay",
     "run": "runs.runner",

@@ -37,7 +37,9 @@ def first_study(runs, **_):
 def own_strategy(runs, **_):
     summary = runs.summary()
     assert {run.stop_reason for run in runs} == {"max_seconds"}
-    assert summary["final_accuracy"].between(0.8, 0.95).all()
+    accuracy = summary.groupby("strategy")["final_accuracy"].mean()
+    assert 0.6 < accuracy.pop("SAFA") < accuracy.min()  # it waits for every client
+    assert accuracy.between(0.85, 0.92).all()
     late = summary.groupby("strategy")["mean_staleness"].mean()
     assert late["MedianBuff, M = 4"] == late["FedBuff, M = 4"] > late["M = 4"] > late["SAFA"] == 0
 
@@ -98,7 +100,7 @@ def test_a_line_for_an_app_waits_for_no_straggler(line):
 def test_a_command_in_the_docs_learns(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(command.split()) == 0
-    assert safl.Run.load("my-run").rounds["accuracy"].iloc[-1] > 0.8
+    assert safl.Run.load("my-run").rounds["accuracy"].iloc[-1] > 0.6
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

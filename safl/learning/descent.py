@@ -8,11 +8,21 @@ from safl.experiment import Experiment
 
 
 class Descent:
-    """In a stack, every weight has the clients as its first dimension, and so has `rate`."""
+    """In a stack, every weight has the clients as its first dimension, and so has `rate`.
+
+    `is_usual` says that weights and gradients are float32 and laid out alike, as torch's step in one
+    call needs them.
+    """
 
     def __init__(
-        self, weights: list[Tensor], experiment: Experiment, rate: float | Tensor, mu: float
+        self,
+        weights: list[Tensor],
+        experiment: Experiment,
+        rate: float | Tensor,
+        mu: float,
+        is_usual: bool = False,
     ) -> None:
+        self._is_usual = is_usual
         self.weights, self._rate, self._mu = weights, rate, mu
         self._momentum, self._decay = experiment.momentum, experiment.weight_decay
         self._anchors = [weight.detach().clone() for weight in weights] if mu else []
@@ -64,5 +74,6 @@ class Descent:
             dampening=0,
             nesterov=False,
             maximize=False,
-            foreach=True,
+            fused=self._is_usual,
+            foreach=not self._is_usual,
         )

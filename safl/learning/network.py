@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from safl.errors import SaflError
 from safl.learning import operations
 from safl.learning.catalog import DatasetSpec
-from safl.learning.layout import with_channels_last
+from safl.learning.rewriting import rewritten
 from safl.learning.tracing import known_graph
 from safl.own_code.snapshot import Snapshot
 from safl.runtimes.execution import isolated
@@ -25,18 +25,20 @@ class Network:
     `sample` and `labels` are a batch, on which the model must work.
     """
 
-    def __init__(self, model: nn.Module, spec: DatasetSpec, sample: Tensor, labels: Tensor) -> None:
+    def __init__(
+        self, model: nn.Module, spec: DatasetSpec, sample: Tensor, labels: Tensor, fusing: bool
+    ) -> None:
         self.module = model
         self.normalises_batches = any(
             isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()
         )
         self.borrowed: AbstractContextManager[None] = Snapshot(model)
         self._faster: dict[bool, Callable[[Tensor], Tensor]] = {}  # in training, and out of it
-        self.is_by_row = self.can_stack = False
+        self.is_known = self.is_by_row = self.can_stack = False
         with self.borrowed, isolated():
             self._check_fit(spec, sample, labels)
         with self.borrowed, isolated():
-            self._find_faster_paths(sample)
+            self._find_faster_paths(sample, fusing)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if faster := self._faster.get(self.module.training):
@@ -65,16 +67,17 @@ class Network:
                 f"{('rows', *spec.input_shape)} and the type {sample.dtype}: {error}"
             ) from error
 
-    def _find_faster_paths(self, sample: Tensor) -> None:
+    def _find_faster_paths(self, sample: Tensor, fusing: bool) -> None:
         model = self.module
         training, testing = known_graph(model, True), known_graph(model, False)
         if training is None or testing is None:
             return
+        self.is_known = True
         steps = {operations.name_of(node, model) for node in training.nodes}
         if "conv2d" in steps and sample.is_cpu:
             self._faster = {
-                True: with_channels_last(training, model),
-                False: with_channels_last(testing, model),
+                True: rewritten(training, model, fusing),
+                False: rewritten(testing, model, fusing),
             }
         measures = [getattr(model, name) for name in ("loss", "accuracy") if hasattr(model, name)]
         if all(getattr(each, "__module__", "") == "safl.learning.models" for each in measures):

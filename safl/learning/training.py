@@ -72,7 +72,9 @@ class Learner:
         self._data, self._spec = data, experiment.dataset
         model = model_of(experiment).to(self.device)
         self._takes_raw_pixels = getattr(model, "takes_raw_pixels", False)
-        self.network = Network(model, self._spec, *self._sample())
+        # On a wall clock, the seconds that Numba needs to load would count as part of a task.
+        fusing = experiment.runtime == "virtual"
+        self.network = Network(model, self._spec, *self._sample(), fusing)
         self.state = self.network.module.state_dict()
 
     def train(self, lesson: Lesson) -> Trained:
@@ -82,7 +84,13 @@ class Learner:
         losses = []
         with self._network_with(lesson.arrays, training=True) as network:
             weights: list[Tensor] = list(network.module.parameters())
-            descent = Descent(weights, self.experiment, lesson.learning_rate, lesson.proximal_mu)
+            descent = Descent(
+                weights,
+                self.experiment,
+                lesson.learning_rate,
+                lesson.proximal_mu,
+                network.is_known and self.device.type == "cpu",
+            )
             for batch in batches:
                 inputs, labels = self.tensors(batch)
                 loss = network.loss(network(inputs), labels).mean()

@@ -17,7 +17,7 @@ from safl.learning.catalog import CNN_BYTES
 from safl.learning.splits import shards
 from safl.own_code.travel import by_value, has_tensor_hooks
 from safl.processes import spread
-from safl.runs.assembly import Work, build_strategy
+from safl.runs.assembly import Work, build_strategy, play_virtually
 from safl.runs.limits import check_size, check_timeout, expected_tasks, model_bytes
 from safl.runtimes import federation, ray_cluster, ray_simulation
 from safl.runtimes.guarded import Send, guarded
@@ -108,7 +108,9 @@ def _gains_from_workers(experiment: Experiment, runs: int, cores: int) -> bool:
     return has_work and 2 * runs <= min(cores, experiment.num_clients)
 
 
-def play_all(works: list[Work], workers: int | None, cluster: str | None, play: Play) -> Finished:
+def play_all(
+    works: list[Work], workers: int | None, cluster: str | None, play: Play = play_virtually
+) -> Finished:
     """Each result with its index in `works`. Wall-clock runs go alone: they measure the machine."""
     if cluster and works:
         ray_cluster.check_address(cluster)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safl.experiment import Experiment
 from safl.learning.data import load_data
-from safl.runs.assembly import OnRound, Work, play_virtually
+from safl.runs.assembly import OnRound, Work
 from safl.runs.dispatch import check, check_device, play_all, workers_for
 from safl.runs.folder import begin_in, finish_in, reserved
 from safl.runs.record import RunResult, as_run
@@ -38,7 +38,7 @@ def run(
             stack.enter_context(reserved(folder))
             begin_in(folder, experiment, data, overwrite)
         work = Work(experiment, data, folder, on_round)
-        ((_, result),) = play_all([work], workers, ray_address, play_virtually)
+        ((_, result),) = play_all([work], workers, ray_address)
         finished = as_run(experiment, data, result)
         if folder:
             finish_in(folder, finished)

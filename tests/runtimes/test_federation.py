@@ -146,10 +146,10 @@ def test_other_strategies_and_a_users_code_run_on_supernodes():
         num_server_rounds=1,
         local_steps=2,
         fraction_evaluate=0,
-        fast_compute_seconds=0.1,
+        fast_compute_seconds=2.5,  # for an epoch, of which two steps are a 25th
     )
     own = base.replace(name=Median, model=Small, strategy_options={"scale": 0.5}, semiasync_deg=2)
-    fedcs = base.replace(name="FedCS", number_slow=1, slow_sleep_seconds=100, timeout=60)
+    fedcs = base.replace(name="FedCS", number_slow=1, slow_sleep_seconds=2500, timeout=60)  # 100 s
     auto = fedcs.replace(name="AutoSaSync", model="logistic", learning_rate=0.003)
     own, fedcs, auto = run_all([own, fedcs, auto], store=None)
     assert auto.updates["outcome"].tolist() == ["unfinished", "aggregated"]

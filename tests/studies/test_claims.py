@@ -4,6 +4,7 @@ import pytest
 from safl.files import resource
 from safl.studies.claims import CLAIMS
 from safl.studies.report import record
+from safl.studies.results_folder import ResultsFolder
 
 BY_ID = {claim.id: claim for claim in CLAIMS}
 
@@ -72,7 +73,7 @@ def test_the_report_lists_every_claim_of_both_papers(tmp_path):
     for id, verdict in [("P1", "holds"), ("12", "fails")]:
         found = {"verdict": verdict, "ours": "7 s", "runs": "3 seeds"}
         (tmp_path / f"{BY_ID[id].figure}_mnist.png").touch()
-        record(tmp_path, "quick", {id: found})
+        record(ResultsFolder(tmp_path), "quick", {id: found})
     report = (tmp_path / "claims.md").read_text()
     assert f"Holds: 1, fails: 1, not tested: {len(CLAIMS) - 2}" in report
     assert "[mnist](scalability_accuracy_mnist.png)" in report and "- 12: 3 seeds." in report

@@ -97,17 +97,28 @@ def test_outcomes_are_stored_resumed_and_outdated(tmp_path, monkeypatch):
     monkeypatch.setattr("safl.studies.outcomes.cpu_count", lambda: 1)
     design = SafaDesign({1: 2}, [0.3], [0.3], protocols=["SAFA"], accountings=[AUTHORS])
     (first,) = outcomes.RECIPE.collect([design], Store(tmp_path))
-    (file,) = tmp_path.glob("safa/*")
+    (file,) = tmp_path.glob("safa/*.jsonl")
     file.write_text(file.read_text()[:-9])  # as after a kill
     assert len(outcomes.RECIPE.collect([design], Store(tmp_path), play=False)[0]) == 1
     assert outcomes.RECIPE.collect([design], Store(tmp_path))[0].table.equals(first.table)
     assert len(outcomes.RECIPE.collect([design], Store(tmp_path), play=False)[0]) == 2
 
     monkeypatch.setattr("safl.studies.safa.authors.select", lambda order, *_: set(order[:1]))
-    with pytest.raises(safl.SaflError, match="outdated: the protocol now gives other numbers"):
+    with pytest.raises(safl.SaflError, match="outdated: training now gives other numbers"):
         outcomes.RECIPE.collect([design], Store(tmp_path, precious=True))
     assert not outcomes.RECIPE.collect([design], Store(tmp_path))[0].table.equals(first.table)
-    assert json.loads(file.read_text().splitlines()[0])["format"] == 1
+    heading, *rows = map(json.loads, file.read_text().splitlines())
+    assert (heading["format"], len(rows)) == (2, 2)
+    assert heading["settings"] | rows[1]["settings"] == design.experiments()[1].settings()
+    assert heading["provenance"]["parameters"]["lag_tolerance"] == 5
+
+    file.write_text(file.read_text().replace('"futility":0.', '"futility":1.'))
+    with pytest.raises(safl.SaflError, match="it is damaged"):
+        outcomes.RECIPE.collect([design], Store(tmp_path, precious=True))
+    file.write_text("my notes")
+    with pytest.raises(safl.SaflError, match="no file of outcomes"):
+        outcomes.RECIPE.collect([design], Store(tmp_path))
+    assert file.read_text() == "my notes"
 
 
 def test_boston_is_scaled_and_cut_as_in_the_paper():
@@ -145,8 +156,10 @@ def test_new_outcomes_never_join_those_from_another_copy_of_the_data(tmp_path, m
     design = SafaDesign({1: 1}, [0.3], [0.5], [5], ["SAFA"], [REAL], train=True).adjusted(rounds=2)
     store = Store(tmp_path, precious=True)
     outcomes.RECIPE.collect([design], store)
-    (file,) = tmp_path.glob("safa/*.jsonl")
-    file.write_text(file.read_text().replace('"fingerprint": "', '"fingerprint": "0'))
+    (cell,) = design.cells()
+    stored = outcomes.RECIPE.stored(cell, store)
+    elsewhere = stored.provenance | {"data": {"fingerprint": "0", "lossy": False}}
+    store.save_outcome(outcomes.RECIPE.place(cell), stored._replace(provenance=elsewhere))
     assert all(outcomes.RECIPE.collect([design], store))
     with pytest.raises(safl.SaflError, match="another copy"):
         outcomes.RECIPE.collect([design.adjusted(seeds=2, rounds=2)], store)
