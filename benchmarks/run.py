@@ -11,7 +11,7 @@ from pathlib import Path
 from joblib import cpu_count
 
 import safl
-from benchmarks import server_cpu, stock_flower
+from benchmarks import large_model, server_cpu, stock_flower
 from benchmarks.contenders import ours, pace, peer
 from safl.errors import unknown
 from safl.learning.catalog import CIFAR10
@@ -73,7 +73,7 @@ def linear():
 
 
 def preprint(rounds=2, our_rounds=10):
-    experiments = PROFILES["paper"]()["preprint"].adjusted(datasets=CIFAR10).experiments()
+    experiments = PROFILES["paper"]()["preprint"].adjusted(datasets=CIFAR10, seeds=1).experiments()
     runs = [(None if e.name == "FedAvg" else e.degree, e.number_slow) for e in experiments]
     with guarded(partial(stock_flower.time_rounds, _cifar_file(), runs, rounds)) as reports:
         theirs = sum(each.num_server_rounds * next(reports) for each in experiments)
@@ -158,6 +158,15 @@ def server():
             row(work, "a plain 0.05 s loop", f"{mine['cpu'] / plain['cpu']:.2f}×", detail)
 
 
+def large():
+    (beside, theirs), *others = (
+        (n, large_model.seconds_for_a_round(n)) for n in large_model.STRATEGIES
+    )
+    for name, mine in others:
+        work = f"Server CPU for a round of 100 million weights: {name}"
+        row(work, beside, f"{mine / theirs:.2f}×", f"{mine:.1f} s against {theirs:.1f} s")
+
+
 def untuned():
     images, labels = load_data(CIFAR10).train
     few = safl.own_data(
@@ -170,6 +179,9 @@ def untuned():
             "num_clients": 4,
         },
         "Dirichlet shards at α = 0.1": {"data_distribution": "dirichlet", "dirichlet_alpha": 0.1},
+        "A CNN of 32 and 64 channels, with padding": {"model": "models:wide_cnn"},
+        "An MLP": {"model": "models:mlp"},
+        "An LSTM": {"model": "models:LSTM"},
         "3 clients": {"num_clients": 3},
         "1,000 clients": {"num_clients": 1000},
     }
@@ -199,7 +211,7 @@ def waits():
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (fedavg, fedbuff, preprint, linear, scaling, memory, server, untuned, waits)
+    for each in (fedavg, fedbuff, preprint, linear, scaling, memory, server, large, untuned, waits)
 }
 
 if __name__ == "__main__":

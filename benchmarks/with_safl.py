@@ -11,7 +11,7 @@ from safl.runs.runner import run
 
 settings = json.loads(sys.argv[1])
 workers = settings.pop("workers", None)
-experiment = safl.Experiment(**settings)
+experiment = safl.Experiment.from_settings(settings)
 began, round_ends = time.perf_counter(), []
 result = run(experiment, workers=workers, on_round=lambda: round_ends.append(time.perf_counter()))
 seconds, half = time.perf_counter() - began, len(round_ends) // 2

@@ -5,7 +5,7 @@ values do, so the header of each type and shape is made once.
 """
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from typing import Any
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 _NUMPY = Array(np.zeros(0)).stype
+_BLOCK = 32_768
 
 
 def values_of(array: Array) -> NDArray[Any]:
@@ -29,7 +30,9 @@ def values_of(array: Array) -> NDArray[Any]:
 
 def as_array(values: NDArray[Any]) -> Array:
     dtype, header = _description(values.dtype, values.shape)
-    return Array(dtype, values.shape, _NUMPY, header + values.tobytes())
+    return Array(
+        dtype, values.shape, _NUMPY, b"".join([header, np.ravel(values).view(np.uint8).data])
+    )
 
 
 def as_record(arrays: Iterable[tuple[str, NDArray[Any]]]) -> ArrayRecord:
@@ -37,6 +40,16 @@ def as_record(arrays: Iterable[tuple[str, NDArray[Any]]]) -> ArrayRecord:
     for name, values in arrays:
         record[name] = as_array(values)
     return record
+
+
+def blocks(size: int) -> Iterator[slice]:
+    """Work on a large array in these needs no temporary array, and stays in the cache."""
+    return (slice(start, start + _BLOCK) for start in range(0, size, _BLOCK))
+
+
+def is_finite(values: NDArray[Any]) -> bool:
+    flat = values.reshape(-1)
+    return all(np.isfinite(flat[block]).all() for block in blocks(flat.size))
 
 
 def one_thread() -> AbstractContextManager[Any]:

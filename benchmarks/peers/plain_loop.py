@@ -1,6 +1,8 @@
 """FedAvg as a plain PyTorch loop over the clients."""
 
+import runpy
 import time
+from pathlib import Path
 
 import torch
 import work
@@ -29,7 +31,9 @@ def batches(inputs, labels):
 
 
 clients, (test_inputs, test_labels) = work.shards(), work.load("test")
-model = {"cnn": work.CNN, "resnet18": resnet18, "svm": lambda: nn.Linear(35, 1)}[job.model]()
+builders = {"cnn": work.CNN, "resnet18": resnet18, "svm": lambda: nn.Linear(35, 1)}
+builders |= runpy.run_path(Path(__file__).parents[1] / "models.py")
+model = builders[job.model.removeprefix("models:")]()
 loss_of = squared_hinge if job.model == "svm" else cross_entropy
 rows = sum(len(labels) for _, labels in clients)
 torch.optim.SGD(model.parameters())  # its first use loads a compiler

@@ -10,8 +10,8 @@ from safl.experiment import Experiment
 class Descent:
     """In a stack, every weight has the clients as its first dimension, and so has `rate`.
 
-    `is_usual` says that weights and gradients are float32 and laid out alike, as torch's step in one
-    call needs them.
+    `is_usual` says that weights and gradients are float32 and laid out alike, as torch's step in
+    one call needs them.
     """
 
     def __init__(

@@ -4,18 +4,21 @@ Replies fall due one by one, but a task's input is fixed once it is sent.
 """
 
 import heapq
+import math
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import Any
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from safl.processes import worker_pool
 from safl.runtimes.execution import Call, NodeWork, copy_content, execute_here
 
 _UNTAKEN_PER_WORKER = 8  # bounds the memory of results that are not yet due
+_TRIP_SECONDS, _MOST_AT_ONCE = 0.08, 24  # a trip to a worker costs a few milliseconds
 
 
 class StackingApp(ClientApp):
@@ -70,20 +73,24 @@ class InStacks(Ahead):
 class InWorkers(Ahead):
     """A result stands only if nothing has changed its node's state since it was started."""
 
+    _at_once = 1  # short tasks share a trip to a worker
+
     def take(self, key: str) -> Message | None:
         if not self._started and len(self._waiting) <= _UNTAKEN_PER_WORKER * self._workers:
             # The server may wait for all of these. Those due last are likely the longest, and
             # would leave the other workers idle if they came last.
             for waiting in reversed(self._next(len(self._waiting)).items()):
-                self._start(*waiting)
+                self._start(dict([waiting]))
         while key in self._waiting:
             self._start_next()
         if key not in self._started:
             return None
-        future, state_before = self._started[key]
+        future, index, state_before = self._started[key]
         while (running := self._keep_workers_busy()) and not future.done():
             wait(running, return_when=FIRST_COMPLETED)
-        ((context, (reply,)),) = future.result()
+        done, seconds = future.result()
+        self._at_once = min(math.ceil(_TRIP_SECONDS * len(done) / seconds), _MOST_AT_ONCE)
+        context, (reply,) = done[index]
         del self._started[key]
         if self._contexts[context.node_id].state != state_before:
             return None
@@ -91,28 +98,36 @@ class InWorkers(Ahead):
         return reply
 
     def forget(self, key: str) -> None:
-        if key in self._started:
-            self._started[key][0].cancel()
+        started = self._started.get(key)
         super().forget(key)
+        if started and all(future is not started[0] for future, *_ in self._started.values()):
+            started[0].cancel()
 
     def _keep_workers_busy(self) -> list[Future[Any]]:
-        running = [future for future, _ in self._started.values() if not future.done()]
-        most = _UNTAKEN_PER_WORKER * self._workers
+        running = [f for f in {future for future, *_ in self._started.values()} if not f.done()]
+        most = _UNTAKEN_PER_WORKER * self._workers * self._at_once
         while self._waiting and len(running) < 2 * self._workers and len(self._started) < most:
             running.append(self._start_next())
         return running
 
     def _start_next(self) -> Future[Any]:
-        (waiting,) = self._next(1).items()
-        return self._start(*waiting)
+        fair_share = math.ceil(len(self._waiting) / (2 * self._workers))
+        return self._start(self._next(min(self._at_once, fair_share)))
 
-    def _start(self, key: str, call: Call) -> Future[Any]:
-        context = self._contexts[call.message.metadata.dst_node_id]
-        state: RecordDict = copy_content(context.state)
-        work = [NodeWork(replace(context, state=state), [call])]
-        future = worker_pool(self._workers).submit(execute_here, self._app, work)
-        self._started[key] = future, state
+    def _start(self, calls: dict[str, Call]) -> Future[Any]:
+        work = []
+        for call in calls.values():
+            context = self._contexts[call.message.metadata.dst_node_id]
+            work.append(NodeWork(replace(context, state=copy_content(context.state)), [call]))
+        future = worker_pool(self._workers).submit(_timed, self._app, work)
+        for index, (key, (context, _)) in enumerate(zip(calls, work, strict=True)):
+            self._started[key] = future, index, context.state
         return future
+
+
+def _timed(app: ClientApp, work: list[NodeWork]) -> tuple[Any, float]:
+    began = time.perf_counter()
+    return execute_here(app, work), time.perf_counter() - began
 
 
 def ahead_for(app: ClientApp, contexts: dict[int, Context], workers: int) -> Ahead | None:

@@ -9,7 +9,7 @@ import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord
 from numpy.typing import NDArray
 
-from safl.arrays import values_of
+from safl.arrays import is_finite, values_of
 from safl.runtimes.flower_internals import ErrorCode
 
 Record = TypeVar("Record")
@@ -78,7 +78,7 @@ def find_array_fault(records: Sequence[ArrayRecord], model: ArrayRecord) -> Faul
     for name, array in records[0].items():
         try:
             values = values_of(array)
-            finite = np.isfinite(values).all()
+            finite = is_finite(values)
         except (TypeError, ValueError, EOFError):
             return Fault("malformed", f"array {name!r} does not hold numbers")
         if model and values.shape != tuple(model[name].shape):

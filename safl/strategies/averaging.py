@@ -7,7 +7,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
-from safl.arrays import as_array, values_of
+from safl.arrays import as_array, blocks, values_of
 
 
 class RunningSum:
@@ -19,8 +19,13 @@ class RunningSum:
 
     def add(self, model: ArrayRecord, weight: float, names: Iterable[str] | None = None) -> None:
         for name in model if names is None else names:
-            term = np.asarray(values_of(model[name]) * np.float64(weight))
-            self.sums[name] = np.add(self.sums[name], term, out=term) if name in self.sums else term
+            values = values_of(model[name])
+            kind = np.result_type(values, np.float64)
+            if name not in self.sums:
+                self.sums[name] = np.zeros(values.shape, kind)
+            flat, sums = values.reshape(-1), self.sums[name].reshape(-1)
+            for block in blocks(flat.size):
+                sums[block] += np.multiply(flat[block], weight, dtype=kind)
         self.weight += weight
 
 
@@ -35,7 +40,8 @@ def weighted_mean(
     for model, weight in zip(models, weights, strict=True):
         total.add(model, weight, names)
     for name in models[0] if names is None else names:
-        mean[name] = cast_like(total.sums[name] / total.weight, models, name)
+        sums = total.sums.pop(name)
+        mean[name] = cast_like(np.divide(sums, total.weight, out=sums), models, name)
     return mean
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 from flwr.app import ArrayRecord
 
-from safl.arrays import values_of
+from safl.arrays import is_finite, values_of
 from safl.errors import SaflError
 
 # In torch, Keras and Flax. A step could make a variance negative.
@@ -23,7 +23,7 @@ def kept_apart(model: ArrayRecord, named: Collection[str]) -> set[str]:
     """Those that the user has named, and those with infinities, such as an attention mask."""
     if missing := set(named) - model.keys():
         raise SaflError(f"buffers names {min(missing)!r}, and the model has no such array.")
-    return {*named, *(name for name in model if not np.isfinite(values_of(model[name])).all())}
+    return {*named, *(name for name in model if not is_finite(values_of(model[name])))}
 
 
 def _unnamed_statistics(model: ArrayRecord) -> Iterator[str]:

@@ -42,7 +42,7 @@ class Update:
     @property
     def delta(self) -> Vector:
         """`model`, less the one that the client started from."""
-        return self._layout.flatten(self._trained) - self._layout.flatten(self._base)
+        return self._layout.difference(self._trained, self._base)
 
 
 class UpdateRule(KeepingModels):

@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
-from safl.arrays import as_array, values_of
+from safl.arrays import as_array, is_finite, values_of
 
 Vector = NDArray[Any]
 
@@ -27,6 +27,13 @@ class Layout:
         # Half precision would overflow in a sum, and lose small steps.
         return np.concatenate(parts, dtype=np.result_type(np.float32, *{p.dtype for p in parts}))
 
+    def difference(self, model: ArrayRecord, base: ArrayRecord) -> Vector:
+        """As one vector less the other, with no copy of the second."""
+        vector = self.flatten(model)
+        for name, part in self.split(vector).items():
+            part -= values_of(base[name])
+        return vector
+
     def split(self, vector: Vector) -> dict[str, Vector]:
         """Views of its parts, by name."""
         parts, start = {}, 0
@@ -43,8 +50,8 @@ class Layout:
                 arrays[name] = buffers[name]
                 continue
             with np.errstate(over="ignore"):
-                values = parts[name].astype(like.dtype)
-            if not np.isfinite(values).all():
+                values = parts[name].astype(like.dtype, copy=False)
+            if not is_finite(values):
                 return None
             arrays[name] = as_array(values)
         return arrays

@@ -73,7 +73,7 @@ class _Fused(torch.autograd.Function):
             ), None
         is_derived_again = torch.is_grad_enabled()
         with torch.enable_grad():
-            again = _plain(*inputs, context.padding)
+            again = _plain(inputs[0], inputs[1], inputs[2], context.padding)
         asked = [each for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
         plain = iter(torch.autograd.grad(again, asked, gradient, create_graph=is_derived_again))
         return *(next(plain) if is_wanted else None for is_wanted in wanted), None

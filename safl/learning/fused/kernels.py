@@ -6,9 +6,8 @@ Each is compiled once, for all shapes, and kept in Numba's cache.
 from typing import Any
 
 import numpy as np
-from numba import njit
 
-from safl.learning.fused.simd import LANES, fma, if_greater, load, splat, store
+from safl.learning.fused.simd import LANES, fma, if_greater, load, njit, splat, store
 
 _compiled = njit(cache=True, error_model="numpy")
 _inlined = njit(inline="always")
@@ -229,7 +228,7 @@ def _out_of_lanes(best: Any, pooled: Any, stride: int) -> None:
 
 @njit
 def _by_filter_block(weight: Any, blocks: int) -> Any:
-    filters, channels, kernel_y, kernel_x = weight.shape
+    _, channels, kernel_y, kernel_x = weight.shape
     packed = np.zeros((blocks, kernel_y, kernel_x, channels, _FILTERS), np.float32)
     for each, channel, y, x in np.ndindex(weight.shape):
         packed[each // _FILTERS, y, x, channel, each % _FILTERS] = weight[each, channel, y, x]

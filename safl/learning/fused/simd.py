@@ -5,11 +5,16 @@ Numba vectorises plain loops, but cannot keep a block of sums in registers acros
 
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
+
+# Their types describe calls from Python, and these are called from compiled code.
+intrinsic: Any = numba.extending.intrinsic
+njit: Any = numba.njit
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[-1].split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
