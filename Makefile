@@ -57,6 +57,8 @@ install: $(INSTALLED)
 	.venv/bin/pip install --quiet --no-compile --requirement requirements.txt
 	@# On all cores, as pip would not. Some packages ship files that are not meant to compile.
 	@.venv/bin/python -m compileall -qq -j 0 .venv/lib safl 2>/dev/null || true
+	@# Numba compiles the fused operation once, and keeps it.
+	@.venv/bin/python -c 'import safl.learning.fused as f; f.compile_now()'
 	@touch $@
 
 # Refreshes the committed outputs, which nbval compares with.

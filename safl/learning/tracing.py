@@ -7,7 +7,6 @@ its forward pass is traced without data, and whatever the trace could miss makes
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,14 +14,10 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from safl.learning import operations
-from safl.own_code.reach import Reach, global_names, is_tensor, tensor_hooks
+from safl.learning.transparency import is_transparent
+from safl.own_code.reach import Reach, is_tensor, tensor_hooks
 from safl.own_code.snapshot import Snapshot
 
-# With one of these, Python code can act in a way that no trace records.
-_UNTRACEABLE = {
-    *("apply", "isinstance", "is_tensor", "hasattr", "type", "print", "open"),
-    *("random", "time", "environ", "state_dict", "load_state_dict"),
-}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -32,7 +27,8 @@ class _UnknownError(Exception):
 
 def known_graph(model: nn.Module, training: bool) -> fx.Graph | None:
     """Its forward pass in that mode, if that is always the same known operations."""
-    if _has_hooks(model) or any(p.dtype != torch.float32 for p in model.parameters()):
+    is_float32 = all(weight.dtype == torch.float32 for weight in model.parameters())
+    if _has_hooks(model) or not (is_float32 and is_transparent(model)):
         return None
     snapshot, tracer = Snapshot(model), _Tracer()
     with snapshot, torch.set_grad_enabled(training):
@@ -43,7 +39,7 @@ def known_graph(model: nn.Module, training: bool) -> fx.Graph | None:
                 graph = tracer.trace(model)
         except Exception:  # the user's code may fail in any way on what is no tensor
             return None
-        is_pure = _state(model) == before and not _UNTRACEABLE & tracer.names_used
+        is_pure = _state(model) == before
     return graph if is_pure and operations.are_known(graph, model) else None
 
 
@@ -95,32 +91,15 @@ class _Tracer(fx.Tracer):
 
     def __init__(self) -> None:
         super().__init__(autowrap_modules=())  # type: ignore[arg-type]
-        self.names_used: set[str] = set()
 
     def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
         self._learns = torch.is_grad_enabled()
-        for layer in root.modules():
-            self.names_used |= _names_in(type(layer))
         return super().trace(root)
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         if torch.is_grad_enabled() != self._learns or torch.is_autocast_enabled("cpu"):
             raise _UnknownError
         return _Proxy(node, self)
-
-
-def _names_in(kind: type[nn.Module]) -> set[str]:
-    """Every name in the user's `forward`, and in the methods and functions that it calls."""
-    names: set[str] = set()
-    waiting = [kind.forward]
-    while waiting:
-        reach = Reach(waiting.pop(), deep=False)
-        for function in [v for v, _ in reach if isinstance(v, FunctionType) and reach.is_own(v)]:
-            steps = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_NAME")
-            new = set(global_names(function.__code__, *steps)) - names
-            names |= new
-            waiting += [vars(each)[n] for each in kind.__mro__ for n in new if n in vars(each)]
-    return names
 
 
 class _NoRealTensors(TorchFunctionMode):

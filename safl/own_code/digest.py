@@ -1,19 +1,22 @@
 """Judges a user's code by its compiled text, so that any edit shows, whatever its effect."""
 
 import hashlib
+import sys
 from collections import defaultdict
+from functools import cache
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 from uuid import uuid4
 
 import numpy as np
 
-from safl.own_code.reach import SCALARS, Again, Reach, is_tensor
+from safl.own_code.reach import LIBRARIES, SCALARS, Again, Reach, is_own_module, is_tensor
 
 
 def digest(root: Any) -> str:
     """Of `root` and all that it reaches. If some of that cannot be read, it matches no other."""
-    summary = hashlib.sha256()
+    summary = hashlib.sha256(_installed_text(str(getattr(root, "__module__", ""))))
     for value, parts in Reach(root):
         if parts is None:
             return uuid4().hex[:16]
@@ -41,6 +44,23 @@ def shallow_digest(root: Any) -> str:
     for value, parts in Reach(root, deep=False):
         _add(summary, value, parts or [])
     return summary.hexdigest()[:16]
+
+
+@cache
+def _installed_text(module: str) -> bytes:
+    """A package that defines the user's strategy or model is theirs, even if they installed it."""
+    package = module.partition(".")[0]
+    if package in LIBRARIES or package not in sys.modules or is_own_module(package):
+        return b""
+    home = sys.modules[package]
+    files = [
+        file for folder in getattr(home, "__path__", ()) for file in Path(folder).rglob("*.py")
+    ]
+    texts = (
+        file.read_bytes()
+        for file in sorted(files) or map(Path, filter(None, [getattr(home, "__file__", "")]))
+    )
+    return hashlib.sha256(b"".join(texts)).digest()
 
 
 def _add(summary: Any, value: Any, parts: list[Any]) -> None:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from types import (
+    BuiltinMethodType,
     CodeType,
     FunctionType,
     MappingProxyType,
@@ -27,7 +28,7 @@ import numpy as np
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 
-_LIBRARIES = {"builtins", "flwr", "safl", "torch", "torchvision"}
+LIBRARIES = {"builtins", "flwr", "safl", "torch", "torchvision"}
 _WITHOUT_SETTINGS = (io.IOBase, type(threading.Lock()), type(threading.RLock()))
 _REACHING_ANYTHING = {"eval", "exec", "globals", "__import__"}
 _HEAP_TYPE = 1 << 9
@@ -44,8 +45,6 @@ class Reach:
 
     def __init__(self, root: Any, deep: bool = True) -> None:
         self._root, self._deep = root, deep
-        # The package that defines it is the user's even if they have installed it.
-        self._package = str(getattr(root, "__module__", "")).partition(".")[0]
 
     def __iter__(self) -> Iterator[tuple[Any, list[Any] | None]]:
         """Each value with its parts, in an order that is the same in every process.
@@ -70,11 +69,11 @@ class Reach:
     def is_own(self, value: Any) -> bool:
         """Whether a function, class or module is the user's."""
         if isinstance(value, FunctionType):
-            return self._is_own_module(value.__globals__.get("__name__", "__main__"))
+            return is_own_module(value.__globals__.get("__name__", "__main__"))
         if isinstance(value, type):
             is_typed_in = value.__module__ == "builtins" and value.__flags__ & _HEAP_TYPE
-            return bool(is_typed_in) or self._is_own_module(value.__module__)
-        return isinstance(value, ModuleType) and self._is_own_module(value.__name__)
+            return bool(is_typed_in) or is_own_module(value.__module__)
+        return isinstance(value, ModuleType) and is_own_module(value.__name__)
 
     def variables(self, value: FunctionType | type | ModuleType) -> dict[str, Any]:
         """What the user's function reads from outside itself, or their class or module holds."""
@@ -90,15 +89,9 @@ class Reach:
         for name in _imported_names(function.__code__):
             with suppress(ImportError):
                 whole = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
-                if self._is_own_module(whole):
+                if is_own_module(whole):
                     found[whole] = importlib.import_module(whole)
         return found
-
-    def _is_own_module(self, name: str) -> bool:
-        package = name.partition(".")[0]
-        if package in _LIBRARIES:
-            return False
-        return package in ("__main__", self._package) or not _is_installed(package)
 
     def _parts(self, value: Any) -> list[Any] | None:
         if isinstance(value, FunctionType | type | ModuleType):
@@ -131,6 +124,8 @@ class Reach:
         kind, attributes = type(value), getattr(value, "__dict__", {})
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
+        if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType):
+            return [value.__qualname__, value.__self__]
         if isinstance(value, property):
             return [value.fget, value.fset]
         if isinstance(value, weakref.ref):
@@ -153,6 +148,11 @@ class Reach:
         if isinstance(recipe, str):
             return [kind, recipe]
         return [kind, *(list(part) if isinstance(part, Iterator) else part for part in recipe)]
+
+
+def is_own_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    return package == "__main__" or not (package in LIBRARIES or _is_installed(package))
 
 
 def is_tensor(value: Any) -> bool:

@@ -29,7 +29,10 @@ class Snapshot:
         reach = Reach(root, deep=False)
         values = [value for value, _ in reach]
         layers = filter(is_layer, values)
-        weights = {id(t) for m in layers for t in (*m.parameters(False), *m.buffers(False))}
+        tensors = {id(t): t for layer in layers for t in (*layer.parameters(), *layer.buffers())}
+        weights = set(tensors)
+        # TorchScript keeps its weights where Python does not reach them.
+        values = [*(value for value in values if id(value) not in weights), *tensors.values()]
         self._steps = [step for value in values for step in _undoing(value, reach, weights)]
 
     def __enter__(self) -> None:

@@ -21,7 +21,7 @@ from safl.learning.client import Clients
 from safl.learning.data import Data
 from safl.own_code.snapshot import Snapshot
 from safl.processes import worker_pool
-from safl.runtimes.execution import seeded
+from safl.runtimes.execution import seed_global_generators, seeded
 from safl.runtimes.virtual import VirtualGrid
 from safl.server.link import link_to
 from safl.server.tables import SemiAsyncResult
@@ -100,6 +100,9 @@ def build_strategy(work: Work) -> FedSaSync:
 
         strategy.buffers |= buffer_names(experiment)
     strategy.on_round = work.on_round
+    if experiment.name not in STRATEGIES and experiment.runtime == "virtual":
+        # It may draw from the global generators, and must draw the same after a resume.
+        strategy.before_round = lambda number: seed_global_generators(experiment.seed, number)
     if experiment.runtime == "virtual" and not work.data:  # Flower's mean of nothing is slow
         strategy.train_metrics_aggr_fn = lambda contents, key: MetricRecord()
     failure = 1 - (1 - experiment.crash_prob) * (1 - experiment.offline_prob)
@@ -177,7 +180,7 @@ def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult
         seed=experiment.seed,
         workers=workers,
     )
-    with seeded(experiment.seed):  # a user's strategy may draw from the global generators
+    with seeded(experiment.seed):
         return play(work, grid, arrays, test=partial(clients.test, workers=workers))
 
 

@@ -28,7 +28,7 @@ Finished = Iterator[tuple[int, SemiAsyncResult]]
 Play = Callable[..., SemiAsyncResult]  # of a Work, and optionally its workers
 
 # Starting workers takes seconds, about as long as training on this many examples.
-_LARGE_RUN_EXAMPLES = 60_000
+_LARGE_RUN_EXAMPLES = 100_000
 # To send a task to a worker takes about as long as training on this many.
 _LARGE_TASK_EXAMPLES = 25
 _CIFAR10_INPUTS = 3072

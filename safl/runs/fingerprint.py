@@ -117,7 +117,7 @@ def _own_text(experiment: Experiment) -> dict[str, str]:
 
 
 def is_users(kind: type) -> bool:
-    return Reach(kind).is_own(kind)
+    return not kind.__module__.startswith("safl.")
 
 
 def _set_by(kind: type, strategy: object) -> dict[str, Any]:

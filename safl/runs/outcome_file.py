@@ -44,22 +44,41 @@ def add(path: Path, key: str, outcome: Outcome) -> None:
     """An earlier record with that key stays until the file with this one is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".lock")):
-        lines = _lines(path)
-        heading = next((line for line, _ in reversed(lines) if "format" in line), {})
-        texts = [text for line, text in lines if line.get("key") != key]
-        if heading.get("format") != FORMAT_VERSION or not _is_sealed(heading):
-            shared = {"settings": outcome.settings, "provenance": outcome.provenance}
-            heading = _sealed({"format": FORMAT_VERSION, **shared})
-            texts.append(_text(heading))
-        row = {
-            "key": key,
-            "settings": _beyond(heading["settings"], outcome.settings),
-            "provenance": _beyond(heading["provenance"], outcome.provenance),
-            "kept": outcome.kept,
-        }
-        texts.append(_text(_sealed(row, heading["checksum"])))
-        with atomic_file(path) as file:
-            file.write("".join(f"{text}\n" for text in texts).encode())
+        text = path.read_text("utf-8", "replace") if path.exists() else ""
+        last = "".join(text.rpartition('{"format":')[1:]).partition("\n")[0]
+        if f'"key":"{key}"' in text or not text.endswith("\n") or not _is_current(last):
+            _rewrite(path, key, outcome)
+            return
+        with path.open("a", encoding="utf-8", newline="") as file:
+            file.write(_row(json.loads(last), key, outcome) + "\n")
+
+
+def _rewrite(path: Path, key: str, outcome: Outcome) -> None:
+    lines = _lines(path)
+    heading = next((text for line, text in reversed(lines) if "format" in line), "")
+    texts = [text for line, text in lines if line.get("key") != key]
+    if not _is_current(heading):
+        shared = {"settings": outcome.settings, "provenance": outcome.provenance}
+        texts.append(heading := _text(_sealed({"format": FORMAT_VERSION, **shared})))
+    texts.append(_row(json.loads(heading), key, outcome))
+    with atomic_file(path) as file:
+        file.write("".join(f"{text}\n" for text in texts).encode())
+
+
+def _is_current(heading: str) -> bool:
+    with suppress(json.JSONDecodeError, KeyError, TypeError):
+        return (line := json.loads(heading))["format"] == FORMAT_VERSION and _is_sealed(line)
+    return False
+
+
+def _row(heading: Line, key: str, outcome: Outcome) -> str:
+    row = {
+        "key": key,
+        "settings": _beyond(heading["settings"], outcome.settings),
+        "provenance": _beyond(heading["provenance"], outcome.provenance),
+        "kept": outcome.kept,
+    }
+    return _text(_sealed(row, heading["checksum"]))
 
 
 @lru_cache(maxsize=128)

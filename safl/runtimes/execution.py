@@ -72,7 +72,7 @@ def execute_here(app: ClientApp, work: list[NodeWork]) -> list[tuple[Context, li
 
 
 def _reply(app: ClientApp, call: Call, context: Context) -> Message:
-    _seed_global_generators(crc32(repr(call.seed_key).encode()))
+    seed_global_generators(*call.seed_key)
     try:
         # Messages share their records, and the app may change those that it is given.
         reply = app(with_content(call.message, copy_content(call.message.content)), context)
@@ -82,6 +82,10 @@ def _reply(app: ClientApp, call: Call, context: Context) -> Message:
         reason = f"{type(error).__name__}: {error}"
         return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=call.message)
     return reply
+
+
+def seed_global_generators(*keys: int) -> None:
+    _seed_global_generators(crc32(repr(keys).encode()))
 
 
 def _seed_global_generators(seed: int) -> None:

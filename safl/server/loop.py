@@ -124,6 +124,7 @@ class ServerLoop:
     def _play_round(self, server_round: int, is_last: bool) -> bool:
         """False if time ran out before enough replies came: they would only spoil the model."""
         began, cpu_before = self.link.now, time.process_time()
+        self.strategy.before_round(server_round)
         self.ledger.roster.resting.clear()
         self._restart_laggards(server_round)
         dispatch = partial(self._dispatch, server_round)

@@ -66,6 +66,7 @@ class FedSaSync(FedAvg):
     ask_again_at = math.inf  # `has_enough` is asked at this time even if no reply has come
     _folded: RunningSum | None = None
     on_round: Callable[[], object] = staticmethod(lambda: None)
+    before_round: Callable[[int], object] = staticmethod(lambda server_round: None)
     run_name: str | None = None  # tells a checkpoint's run, if an experiment vouches for the rest
     is_started = False
     given: dict[str, Any]  # the keywords of the outermost `__init__`

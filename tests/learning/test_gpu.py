@@ -10,6 +10,8 @@ from safl.learning.data import load_data
 from safl.runs.dispatch import Compute
 from safl.runs.store import Store
 from safl.runs.sweep import run_all, stored_runs
+from tests.helpers import grid_of, model, toy_app, value
+from tests.own_code import Small
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -45,3 +47,19 @@ def test_a_run_placed_on_a_gpu_names_it_and_serves_its_own_settings(tmp_path):
     run_all([SMALL], Store(tmp_path), Compute(device="cuda"))
     (stored,) = stored_runs([SMALL], Store(tmp_path))
     assert torch.cuda.get_device_name() in stored.provenance["hardware"]
+
+
+def test_a_virtual_grid_seeds_the_gpus_generator():
+    def drawn():
+        app = toy_app(lambda client, weight: torch.rand(1, device="cuda").item())
+        return value(
+            safl.FedSaSync(semiasync_deg=2).start(grid_of([1, 1], app), model(0), 2).arrays
+        )
+
+    assert drawn() == drawn()
+
+
+@pytest.mark.parametrize("own", [Small, "resnet18"])
+def test_a_model_with_dropout_or_batchnorm_repeats_itself(own):
+    on_gpu = SMALL.replace(device="cuda", model=own, local_steps=2, num_server_rounds=1)
+    assert safl.run(on_gpu).arrays == safl.run(on_gpu).arrays

@@ -1,6 +1,7 @@
 """Models that a faster path could get wrong. All take 8 × 8 images of 3 channels, in 4 classes."""
 
 import random
+from functools import partial
 
 import numpy as np
 import torch
@@ -103,6 +104,23 @@ class Reversal(torch.autograd.Function):
 class ReversesGradients(Conv):
     def features(self, images):
         return Reversal.apply(super().features(images))
+
+
+reverse = Reversal.apply
+
+
+class ReversesByAnAlias(Conv):
+    def features(self, images):
+        return reverse(self.pool(self.conv(images)))
+
+
+class DrawsInAFunctionThatItHolds(Conv):
+    def __init__(self):
+        super().__init__()
+        self.draw = partial(random.choice, [1, 2])
+
+    def features(self, images):
+        return self.pool(self.conv(images)) * (self.draw() if self.training else 1)
 
 
 class Recomputes(Conv):

@@ -162,6 +162,27 @@ def test_runs_share_neither_a_rules_class_state_nor_its_draws(tmp_path):
     assert runs[1].rounds.equals(safl.run(runs[1].experiment).rounds)
 
 
+def test_a_rule_that_draws_extends_exactly(tmp_path):
+    class Mine(safl.UpdateRule):
+        def change(self, model, updates):
+            return updates[0].delta * np.random.rand()  # noqa: NPY002
+
+    safl.run(BASE.replace(name=Mine), out=tmp_path)
+    longer = BASE.replace(name=Mine, num_server_rounds=5)
+    assert safl.run(longer, out=tmp_path).arrays == safl.run(longer).arrays
+
+
+def test_an_installed_package_of_the_users_counts_by_its_files(tmp_path):
+    (folder := tmp_path / "site-packages/mine").mkdir(parents=True)
+    (folder / "__init__.py").write_text("class Mine: pass")
+    code = "import mine, safl.own_code.digest as d; print(d.digest(mine.Mine))"
+    found = []
+    for text in "112":
+        (folder / "helper.py").write_text(text)
+        found.append(subprocess.check_output([sys.executable, "-c", code], cwd=folder.parent))
+    assert found[0] == found[1] != found[2]
+
+
 def test_a_rule_that_needs_the_real_model_can_be_swept(tmp_path):
     class Mine(safl.UpdateRule):
         def change(self, model, updates):

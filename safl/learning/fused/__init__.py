@@ -29,6 +29,12 @@ def conv_relu_pool(images: Tensor, weight: Tensor, bias: Tensor | None, padding:
     return _plain(images, weight, bias, padding)
 
 
+def compile_now() -> None:
+    """Otherwise the first training waits for it, for about ten seconds."""
+    weight = torch.ones(2, 2, 2, 2, requires_grad=True)
+    conv_relu_pool(torch.ones(2, 2, 5, 5), weight, None, (0, 0)).sum().backward()
+
+
 def _plain(images: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding) -> Tensor:
     return max_pool2d(conv2d(images, weight, bias, padding=padding).relu(), 2)
 
