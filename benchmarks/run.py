@@ -173,17 +173,17 @@ def untuned():
         "cifar10-1k", (images[:1000], labels[:1000]), (images[-200:], labels[-200:])
     )
     cases = {
-        "ResNet-18 on 1,000 images, 4 clients": {
-            "dataset_name": few,
-            "model": "resnet18",
-            "num_clients": 4,
-        },
         "Dirichlet shards at α = 0.1": {"data_distribution": "dirichlet", "dirichlet_alpha": 0.1},
         "A CNN of 32 and 64 channels, with padding": {"model": "models:wide_cnn"},
         "An MLP": {"model": "models:mlp"},
         "An LSTM": {"model": "models:LSTM"},
         "3 clients": {"num_clients": 3},
         "1,000 clients": {"num_clients": 1000},
+        "ResNet-18 on 1,000 images, 4 clients": {
+            "dataset_name": few,
+            "model": "resnet18",
+            "num_clients": 4,
+        },
     }
     for work, settings in cases.items():
         experiment, trial = (CIFAR.replace(num_server_rounds=n, **settings) for n in (6, 1))

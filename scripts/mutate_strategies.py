@@ -66,6 +66,7 @@ WITHOUT_EFFECT = {
         ("if server_round == 1:", ""),
         ("self.merged = 0.0", ""),
         (".reshape(-1)", "1 -> 2"),
+        ("copy=False", "False"),
         ("getattr(FedSaSync, name) for name in merging", "is not"),
         ("array.ndim > 1 else 1, -1)", "1 -> 2"),
         ("np.abs(left) + 1e-9", "- 1e-09"),

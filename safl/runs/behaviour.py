@@ -59,6 +59,7 @@ _TRIALS = (
     _Trial(5, 8, 1, {"fraction_train": 0.2, "lag_tolerance": 0}, crash_prob=0.3),
     _Trial(1, 12, 1, {"min_available_nodes": 1, "round_deadline": 0.2}),
     _Trial(3, 12, 1, crash_prob=0.85),
+    _Trial(3, 8, 1, {"max_staleness": 1}),
     _Trial(5, 1, 5, layers={"too large to hold": (810_000,)}),
     _Trial(3, 12, 3, only_for=RememberingRule, speeds=(1,), wild=1e20),
     _Trial(1, 6, 1, {"min_available_nodes": 1}, SemiAsync, wild=1.7e308),
