@@ -64,7 +64,8 @@ install: $(INSTALLED)
 # Refreshes the committed outputs, which nbval compares with.
 notebooks: $(INSTALLED)
 	$(BIN)/safl reproduce --profile paper
-	cp figures/paper/notebooks/*.ipynb notebooks/
+	for file in figures/paper/notebooks/*.ipynb; do \
+		sed 's#\[Full table\](\.\./#&figures/paper/#' $$file > notebooks/$${file##*/}; done
 
 # Pins what is installed. torch pins its own GPU libraries, which differ by platform.
 constraints:

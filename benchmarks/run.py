@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 
 from joblib import cpu_count
+from safl.studies.profiles import PROFILES
+from safl.studies.safa.design import REAL, SafaDesign
 
 import safl
 from benchmarks import large_model, server_cpu, stock_flower
 from benchmarks.contenders import ours, pace, peer
 from safl.errors import unknown
+from safl.experiments.cost import model_bytes
 from safl.learning.catalog import CIFAR10
 from safl.learning.data import load_data
-from safl.runs.limits import model_bytes
 from safl.runs.sweep import run_all
 from safl.runtimes.guarded import guarded
-from safl.studies.profiles import PROFILES
-from safl.studies.safa.design import REAL, SafaDesign
 
 CIFAR = safl.Experiment(name="FedAvg", num_clients=10, fraction_evaluate=0)
 ONE_BATCH = CIFAR.replace(

@@ -12,8 +12,8 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 import safl
-from safl.emulation import TIMING_RECORD
-from safl.runs.assembly import first_model
+from safl.experiments.assembly import first_model
+from safl.fleet.emulation import TIMING_RECORD
 from safl.runtimes.ray_cluster import start_local
 
 EXPERIMENT = safl.Experiment(train=False, num_clients=10, number_slow=2, semiasync_deg=8)
@@ -89,7 +89,7 @@ def our_loop(grid, config, rounds, polling_interval):
 def compare(rounds, send):
     from flwr.simulation import run_simulation
 
-    from safl.flower_app import client, server
+    from safl.runtimes.flower_app import client, server
 
     start_local(EXPERIMENT.num_clients)
     server_app, config = ServerApp(), client.describe(EXPERIMENT, None)

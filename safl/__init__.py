@@ -9,20 +9,22 @@ from safl.privacy import turn_off_telemetry
 turn_off_telemetry()
 
 if TYPE_CHECKING:
+    from safl.analysis.metrics import Runs as Runs
     from safl.analysis.replay import replay as replay
-    from safl.emulation import delay_mod as delay_mod
     from safl.errors import SaflError as SaflError
-    from safl.experiment import Experiment as Experiment
+    from safl.experiments.experiment import Experiment as Experiment
     from safl.fleet import Fleet as Fleet
+    from safl.fleet.emulation import delay_mod as delay_mod
     from safl.learning.own_data import own_data as own_data
     from safl.learning.rewriting import faster as faster
     from safl.partitioners import DirichletPartitioner as DirichletPartitioner
     from safl.partitioners import IidPartitioner as IidPartitioner
-    from safl.runs.estimate import estimate as estimate
-    from safl.runs.record import Run as Run
     from safl.runs.runner import run as run
+    from safl.runs.sweep import combinations as combinations
+    from safl.runs.sweep import estimate as estimate
     from safl.runs.sweep import sweep as sweep
-    from safl.runtimes.virtual import VirtualGrid as VirtualGrid
+    from safl.store.record import Run as Run
+    from safl.store.store import Store as Store
     from safl.strategies.adaptive import AdaSync as AdaSync
     from safl.strategies.adaptive import BackupWorkers as BackupWorkers
     from safl.strategies.aflsim import AREA as AREA
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from safl.strategies.rule import UpdateRule as UpdateRule
     from safl.strategies.safa import SAFA as SAFA
     from safl.strategies.semiasync import SemiAsync as SemiAsync
+    from safl.virtual.grid import VirtualGrid as VirtualGrid
 
 # Loaded on first use, so that a ServerApp does not pay for torch, Ray or plotting.
 _MODULES = {
@@ -50,7 +53,7 @@ _MODULES = {
     "BackupWorkers": "strategies.adaptive",
     "CA2FL": "strategies.ca2fl",
     "DirichletPartitioner": "partitioners",
-    "Experiment": "experiment",
+    "Experiment": "experiments.experiment",
     "FedAsync": "strategies.fedasync",
     "FedBuff": "strategies.fedbuff",
     "FedCS": "strategies.fedcs",
@@ -61,14 +64,17 @@ _MODULES = {
     "IidPartitioner": "partitioners",
     "Levelled": "strategies.levelled",
     "Local": "strategies.local",
-    "Run": "runs.record",
+    "Run": "store.record",
+    "Runs": "analysis.metrics",
     "SAFA": "strategies.safa",
     "SaflError": "errors",
     "SemiAsync": "strategies.semiasync",
+    "Store": "store.store",
     "UpdateRule": "strategies.rule",
-    "VirtualGrid": "runtimes.virtual",
-    "estimate": "runs.estimate",
-    "delay_mod": "emulation",
+    "VirtualGrid": "virtual.grid",
+    "combinations": "runs.sweep",
+    "estimate": "runs.sweep",
+    "delay_mod": "fleet.emulation",
     "faster": "learning.rewriting",
     "own_data": "learning.own_data",
     "replay": "analysis.replay",

@@ -2,13 +2,14 @@
 
 import argparse
 import math
-import random
 import signal
 import sys
-import time
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from safl.errors import SaflError
+from safl.files import resource
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -77,10 +78,10 @@ def _count(text: str) -> int:
 
 
 def _run(parsed: argparse.Namespace) -> None:
-    from safl.runs.limits import expected_tasks
+    from safl.experiments.cost import expected_tasks
+    from safl.experiments.settings_input import experiment_from
     from safl.runs.progress import progress
     from safl.runs.runner import run
-    from safl.settings_input import experiment_from
 
     sys.path.append(str(Path.cwd()))  # for the user's own modules
     experiment = experiment_from(parsed.words)
@@ -104,38 +105,15 @@ def _run(parsed: argparse.Namespace) -> None:
 
 
 def _reproduce(parsed: argparse.Namespace) -> None:
-    from safl.settings_input import key_values
-    from safl.studies.options import Options
-    from safl.studies.reproduce import reproduce
-
-    sys.path.append(str(Path.cwd()))  # as in a notebook's kernel
-    names = [_as_name(word) for word in parsed.words if "=" not in word]
-    pairs = key_values([word for word in parsed.words if "=" in word])
-    parameters = {key.replace("-", "_"): value for key, value in pairs}
-    since = time.time() if parsed.fresh else 0
-    options = Options(
-        parsed.out, parsed.store, since, parsed.stored_only, parsed.device, parsed.workers
-    )
-    out = reproduce(parsed.profile, options, names, parameters)
-    print(f"\nFigures, tables and executed notebooks are in {out}; start with claims.md.")
-    if parsed.profile == "quick":
-        print("For paper scale, from the runs stored in a clone: make reproduce PROFILE=paper")
+    _of_the_notebooks("reproduce").command(parsed)
 
 
 def _verify(parsed: argparse.Namespace) -> None:
-    from safl.runs.store import Store
-    from safl.studies.options import Options
-    from safl.studies.verify import choose
-
-    draw = parsed.draw or random.randint(1, 999_999)
-    store = Store(Options(store=parsed.store).store_folder("paper"))
-    study, experiment, compare = choose(store, list(map(_as_name, parsed.words)), draw)
-    print(f"Draw {draw}: retraining {store.folder(experiment).name}, of {study}.", flush=True)
-    print(comparison := compare())
-    if not comparison.agrees:
-        raise SaflError("The retrained run does not agree with the stored one.")
-    print("They agree.")
+    _of_the_notebooks("verify").command(parsed)
 
 
-def _as_name(word: str) -> str:
-    return word.lower().replace("-", "_")
+def _of_the_notebooks(module: str) -> ModuleType:
+    """The library knows no paper, so these commands lie beside the notebooks."""
+    sys.path[:0] = [str(resource("notebooks"))]
+    sys.path.append(str(Path.cwd()))  # as in a notebook's kernel
+    return import_module(f"paper.{module}")

@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class SaflError(ValueError):
     """Bad input, described with its cause and the way out."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return [str(self)]
+
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> SaflError:
     """An error for a misspelt name, which offers the nearest known one."""

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from safl.runs.store import Store
+from safl.store.store import Store
 from safl.studies.safa.design import AUTHORS, TASKS, SafaDesign
 from safl.studies.safa.outcomes import RECIPE
 

@@ -5,7 +5,7 @@ It reads the stored runs, and writes figures/paper/article_misses.md.
 
 from safl.files import resource
 from safl.learning.catalog import CIFAR10
-from safl.runs.store import Store
+from safl.store.store import Store
 from safl.runs.sweep import stored_runs
 from safl.studies.profiles import PROFILES
 from safl.studies.tables import article_summary, article_time, with_published

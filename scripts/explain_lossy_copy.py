@@ -15,7 +15,7 @@ from safl.analysis.intervals import margin
 from safl.files import cache_root, resource
 from safl.learning.catalog import CIFAR10
 from safl.learning.data import load_data
-from safl.runs.store import Store
+from safl.store.store import Store
 from safl.runs.sweep import stored_runs
 from safl.studies.profiles import ARTICLE
 from safl.studies.text import as_markdown

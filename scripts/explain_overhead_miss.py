@@ -14,7 +14,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 from safl.files import resource
-from safl.runs.store import Store
+from safl.store.store import Store
 from safl.runs.sweep import stored_runs
 from safl.runtimes.guarded import guarded
 from safl.runtimes.ray_cluster import start_local

@@ -11,11 +11,11 @@ import safl
 from safl.files import resource
 from safl.learning.client import client_app
 from safl.learning.data import load_data
-from safl.runs.assembly import Work, first_model, play
-from safl.runs.record import as_run
-from safl.runs.store import Store
+from safl.experiments.assembly import Work, first_model, play
+from safl.store.record import as_run
+from safl.store.store import Store
 from safl.runs.sweep import stored_runs
-from safl.speeds import build_fleet
+from safl.fleet.speeds import build_fleet
 from safl.studies.profiles import PREPRINT, PROFILES
 from safl.studies.tables import preprint_efficiency
 from safl.studies.text import as_markdown

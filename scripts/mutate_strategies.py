@@ -134,9 +134,9 @@ def changes(node):
 
 
 def record(settings):
-    from safl.experiment import Experiment
-    from safl.runs.assembly import strategy_parameters
-    from safl.runs.fingerprint import of_code
+    from safl.experiments.experiment import Experiment
+    from safl.experiments.assembly import strategy_parameters
+    from safl.store.fingerprint import of_code
 
     experiment = Experiment(**settings)
     about = {"parameters": strategy_parameters(experiment), "fingerprint": of_code(experiment)}
@@ -164,7 +164,7 @@ def is_noticed(path, tree, stored):
     )
     for name in [name for name in sys.modules if name.startswith("safl.")]:
         del sys.modules[name]
-    what_changed = importlib.import_module("safl.runs.fingerprint").what_changed
+    what_changed = importlib.import_module("safl.store.fingerprint").what_changed
     heirs = [each for each in stored if path.stem in each[3]]
     for settings, resolved, about, _ in heirs or stored:
         experiment, now, _ = record(settings)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from safl.runs.store import Store
+from safl.store.store import Store
 from safl.studies.leaderboard.design import OURS, Contender, Contest
 from safl.studies.leaderboard.outcomes import RECIPE
 from safl.studies.text import as_markdown

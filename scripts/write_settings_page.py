@@ -2,7 +2,7 @@
 
 import json
 
-from safl.experiment import Experiment, kebab
+from safl.experiments.experiment import Experiment, kebab
 from safl.files import resource
 
 INTRODUCTION = """\

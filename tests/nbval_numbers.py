@@ -5,28 +5,19 @@ from the stored runs, so the numbers must agree to the digits shown.
 """
 
 from io import StringIO
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
 import pytest
 from nbval.plugin import IPyNbCell
 
-from safl.studies.options import Options
-
-_REHEARSALS = pytest.StashKey[str]()
-
-
-def pytest_configure(config):
-    folder = TemporaryDirectory(prefix="safl-")
-    config.stash[_REHEARSALS] = folder.name
-    config.add_cleanup(folder.cleanup)
+from paper.options import Options
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
     """A notebook's kernel starts here. A run that is missing must fail it, and not be trained."""
-    with Options(stored_only=True, rehearsals=item.config.stash[_REHEARSALS]).in_environment():
+    with Options(stored_only=True).in_environment():
         return (yield)
 
 

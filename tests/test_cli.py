@@ -5,7 +5,7 @@ import pytest
 
 import safl
 from safl.cli import main
-from safl.settings_input import experiment_from
+from safl.experiments.settings_input import experiment_from
 
 EXPECTED = safl.Experiment(semiasync_deg=8, fraction_slow=0.2, dataset_name="ylecun/mnist")
 CLEAN = "semiasync-deg: 8\nfraction-slow: 0.2\ndataset-name: ylecun/mnist\n"

@@ -1,13 +1,13 @@
 import pytest
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from safl.studies.profiles import ARTICLE, PREPRINT
 
 import safl
 from safl.analysis.metrics import Runs
-from safl.emulation import TIMING_RECORD
-from safl.runtimes.flower_internals import claim_server_identity
-from safl.speeds import build_fleet
-from safl.studies.profiles import ARTICLE, PREPRINT
+from safl.fleet.emulation import TIMING_RECORD
+from safl.fleet.speeds import build_fleet
+from safl.flower_internals import claim_server_identity
 from tests.helpers import model, reply_with
 
 EXACT = safl.Experiment(number_slow=1, compute_spread=0, train=False)

@@ -9,8 +9,8 @@ import pandas as pd
 
 from safl.analysis.metrics import Runs
 from safl.errors import SaflError
-from safl.experiment import Experiment
-from safl.fleet_file import read_fleet
+from safl.experiments.experiment import Experiment
+from safl.fleet.file import read_fleet
 from safl.runs.sweep import run_all
 
 MAX_DEGREES = 100

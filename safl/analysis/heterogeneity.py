@@ -19,8 +19,8 @@ from safl.analysis.style import (
     paper_style,
     shared_legend,
 )
-from safl.runs.record import Run
-from safl.speeds import client_rates
+from safl.fleet.speeds import client_rates
+from safl.store.record import Run
 
 _SYMBOLS = {"dirichlet_alpha": "α", "client_rate_std": "σ"}
 _MOMENTS = 41

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from safl.experiment import Experiment
+from safl.experiments.experiment import Experiment
 from safl.learning.data import slug
 from safl.own_code import short_name
-from safl.runs.record import Run
 from safl.staleness import polynomial
+from safl.store.record import Run
 from safl.strategies.catalog import AVERAGING
 
 # What tells the papers' runs apart. Any other setting that differs in a sweep is added.
@@ -33,6 +33,9 @@ class Runs(list[Run]):
 
     _remarks: Sequence[str] = ()  # on each run's `strategy`, from `lines`
 
+    def __add__(self, other: list[Run]) -> Self:  # type: ignore[override]
+        return type(self)([*self, *other])
+
     @property
     def rounds(self) -> pd.DataFrame:
         return self.join(lambda run: run.rounds)
@@ -50,7 +53,7 @@ class Runs(list[Run]):
     ) -> pd.DataFrame:
         """A row for each run, with its time to each target accuracy and accuracy at each moment."""
         targets, moments = tuple(targets), tuple(moments)
-        return self.join(lambda run: pd.DataFrame([self._summarize(run, targets, moments)]))
+        return self.join(lambda run: pd.DataFrame([summarize(run, targets, moments)]))
 
     @property
     def caption(self) -> str:
@@ -113,10 +116,6 @@ class Runs(list[Run]):
             if settings.groupby(sources, dropna=False)[name].nunique().max() < 2:
                 del settings[name]
         return settings
-
-    @staticmethod
-    def _summarize(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
-        return summarize(run, targets, moments)
 
 
 def over_seeds(summary: pd.DataFrame) -> pd.DataFrame:

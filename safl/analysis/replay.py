@@ -3,10 +3,10 @@
 import pandas as pd
 
 from safl.analysis.metrics import Runs
-from safl.experiment import Experiment
-from safl.fleet_file import parse_fleet
-from safl.runs.record import Run
+from safl.experiments.experiment import Experiment
+from safl.fleet.file import parse_fleet
 from safl.runs.runner import run as run_one
+from safl.store.record import Run
 
 SUPERNODE_POLL_SECONDS = 3.0  # fixed in Flower's SuperNode
 

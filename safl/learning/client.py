@@ -14,17 +14,17 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from safl.arrays import as_record, values_of
-from safl.emulation import RESOURCES
-from safl.experiment import Experiment
+from safl.experiments.experiment import Experiment
 from safl.fleet import Fleet
+from safl.fleet.emulation import RESOURCES
+from safl.fleet.speeds import build_fleet
 from safl.learning.catalog import CNN_BYTES
 from safl.learning.data import Data
 from safl.learning.splits import Rows, Shard, shards
 from safl.processes import in_order
-from safl.runtimes.ahead import StackingApp
-from safl.runtimes.execution import isolated, seeded
 from safl.seeds import keyed_rng
-from safl.speeds import build_fleet
+from safl.virtual.ahead import StackingApp
+from safl.virtual.execution import isolated, seeded
 
 if TYPE_CHECKING:
     from safl.learning.stacking import Stacker

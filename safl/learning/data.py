@@ -20,6 +20,7 @@ from safl.learning.catalog import BOSTON, DATASETS, KDD, MNIST_5K, DatasetSpec, 
 
 _CACHE_FORMAT, _IMAGE_CACHE_FORMAT = 2, 3
 _EMBEDDED = (MNIST_5K, BOSTON)
+_FEW_ROWS = 60
 
 
 class Examples(NamedTuple):
@@ -127,6 +128,26 @@ def data_at_hand(name: str, downloaded: bool = True) -> Data | None:
     """The data set, if it is embedded, in a local folder or, with `downloaded`, in the cache."""
     folder = _local_source(name) or (downloaded and cache_folder(name))
     return load_data(name) if name in _EMBEDDED or (folder and folder.exists()) else None
+
+
+def needs_download(name: str) -> bool:
+    is_here = name in _EMBEDDED or is_own(name) or _local_source(name)
+    return not (is_here or cache_folder(name).exists())
+
+
+def few_rows(name: str) -> Data:
+    """For trials. A built-in set's are synthetic, as its stored runs must open without it."""
+    spec, rng = spec_of(name), np.random.default_rng(0)
+    if name not in DATASETS:
+        inputs, labels = load_data(name).train
+        rows = rng.integers(len(labels), size=_FEW_ROWS)
+        return DataInMemory(Examples(inputs[rows], labels[rows]))
+    labels = np.minimum(rng.integers(10, size=_FEW_ROWS), 3)  # skewed, so that there is a lesson
+    inputs = rng.integers(256, size=(_FEW_ROWS, *spec.row_shape), dtype=np.uint8)
+    if spec.row_type != "uint8":
+        inputs = inputs / np.float32(255)
+    labels = labels % len(spec.rows_per_class) if spec.has_classes else labels.astype(np.float32)
+    return DataInMemory(Examples(inputs, labels))
 
 
 def cache_folder(name: str, source: Path | None = None) -> Path:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
-from safl.experiment import Experiment
+from safl.experiments.experiment import Experiment
 
 
 class Descent:

@@ -13,7 +13,7 @@ from torch.nn.functional import max_pool2d, relu
 
 from safl.errors import SaflError
 from safl.learning.catalog import BOSTON, DATASETS, DatasetSpec
-from safl.runtimes.execution import seeded
+from safl.virtual.execution import seeded
 
 
 class CNN(nn.Module):

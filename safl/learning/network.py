@@ -14,7 +14,7 @@ from safl.learning.catalog import DatasetSpec
 from safl.learning.rewriting import rewritten
 from safl.learning.tracing import known_graph
 from safl.own_code.snapshot import Snapshot
-from safl.runtimes.execution import isolated
+from safl.virtual.execution import isolated
 
 MISFITS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, AttributeError)
 

@@ -13,7 +13,7 @@ from safl.learning.data import Data
 from safl.seeds import keyed_rng
 
 if TYPE_CHECKING:
-    from safl.experiment import Experiment
+    from safl.experiments.experiment import Experiment
 
 Rows = NDArray[np.intp]
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from safl.arrays import as_record, values_of
 from safl.errors import SaflError
-from safl.experiment import Experiment
+from safl.experiments.experiment import Experiment
 from safl.learning.data import Data, Examples
 from safl.learning.descent import Descent
 from safl.learning.models import new_model

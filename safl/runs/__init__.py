@@ -1,1 +1,1 @@
-"""Running experiments, storing them, and sweeping over them."""
+"""Plays one run or many, each on its runtime."""

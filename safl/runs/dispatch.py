@@ -1,28 +1,26 @@
 """Hands each run to its runtime, and yields results as they finish."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from joblib import cpu_count
 
 from safl import own_code
 from safl.errors import SaflError
-from safl.experiment import Experiment
-from safl.learning.catalog import CNN_BYTES
+from safl.experiments.assembly import Work, build_strategy, play_virtually
+from safl.experiments.cost import run_size, task_size
+from safl.experiments.experiment import Experiment
+from safl.experiments.limits import check_size, check_timeout
+from safl.fleet.speeds import build_fleet
 from safl.learning.splits import shards
 from safl.own_code.travel import by_value, has_tensor_hooks
 from safl.processes import spread
-from safl.runs.assembly import Work, build_strategy, play_virtually
-from safl.runs.limits import check_size, check_timeout, expected_tasks, model_bytes
 from safl.runtimes import federation, ray_cluster, ray_simulation
 from safl.runtimes.guarded import Send, guarded
 from safl.server.tables import SemiAsyncResult
-from safl.speeds import build_fleet
 
 Finished = Iterator[tuple[int, SemiAsyncResult]]
 Play = Callable[..., SemiAsyncResult]  # of a Work, and optionally its workers
@@ -31,20 +29,6 @@ Play = Callable[..., SemiAsyncResult]  # of a Work, and optionally its workers
 _LARGE_RUN_EXAMPLES = 100_000
 # To send a task to a worker takes about as long as training on this many.
 _LARGE_TASK_EXAMPLES = 25
-_CIFAR10_INPUTS = 3072
-
-
-class Compute(NamedTuple):
-    """Where runs are played."""
-
-    workers: int | None = None
-    ray_address: str | None = None
-    device: str | None = None  # trains missing runs, whatever their settings say
-    rehearsals: str | None = None  # a private folder, in which one command's processes share them
-
-    def placed(self, experiment: Experiment) -> Experiment:
-        moves = self.device and experiment.train
-        return experiment.replace(device=self.device) if moves else experiment
 
 
 def check(experiment: Experiment, cluster: str | None = None) -> None:
@@ -86,25 +70,12 @@ def workers_for(experiments: list[Experiment], workers: int | None) -> Iterator[
 
 
 def is_large(experiment: Experiment) -> bool:
-    return examples_of_work(experiment) > _LARGE_RUN_EXAMPLES
-
-
-def examples_of_work(experiment: Experiment) -> float:
-    return expected_tasks(experiment) * _task_size(experiment)
-
-
-def _task_size(experiment: Experiment) -> float:
-    """Roughly, in examples of the papers' CNN on CIFAR-10."""
-    if not experiment.train:
-        return 0.0
-    inputs = max(1, math.prod(experiment.dataset.row_shape) / _CIFAR10_INPUTS)
-    weights = max(1, model_bytes(experiment) / CNN_BYTES) if experiment.model else 1
-    return experiment.examples_per_task * inputs * weights
+    return run_size(experiment) > _LARGE_RUN_EXAMPLES
 
 
 def _gains_from_workers(experiment: Experiment, runs: int, cores: int) -> bool:
     """Whether so many such runs end sooner one by one on all cores than side by side."""
-    has_work = is_large(experiment) and _task_size(experiment) >= _LARGE_TASK_EXAMPLES
+    has_work = is_large(experiment) and task_size(experiment) >= _LARGE_TASK_EXAMPLES
     return has_work and 2 * runs <= min(cores, experiment.num_clients)
 
 

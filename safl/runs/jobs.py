@@ -1,37 +1,28 @@
 """A sweep's runs, each rehearsed without training and looked up in the store."""
 
-import itertools
 import json
-import math
-import pickle
 import time
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from joblib import cpu_count
 
 from safl import own_code
 from safl.errors import SaflError
-from safl.experiment import Experiment
+from safl.experiments.assembly import Work, play_virtually
+from safl.experiments.cost import Missing, expected_tasks
+from safl.experiments.experiment import Experiment
+from safl.experiments.limits import check_tables
 from safl.learning.data import Data
 from safl.processes import spread
-from safl.runs.assembly import Work, play_virtually
-from safl.runs.dispatch import Compute, check
-from safl.runs.fingerprint import Fingerprint, fingerprint
-from safl.runs.limits import check_tables, expected_tasks
+from safl.runs.dispatch import check
 from safl.runs.progress import progress
-from safl.runs.record import Run, as_run
-from safl.runs.store import Store
-from safl.runs.unused import refuse_unused
 from safl.server.tables import LEARNING_COLUMNS, SemiAsyncResult
+from safl.store.fingerprint import Fingerprint, fingerprint
+from safl.store.record import Run, as_run
+from safl.store.store import Store
 from safl.strategies.catalog import AVERAGING
 
-MAX_RUNS = 100_000
 _TASKS_WORTH_WORKERS = 15_000  # to schedule so many takes about as long as to start workers
 
 # Under a plain mean, these reach the model only through the order of updates.
@@ -53,19 +44,6 @@ class Job:
     fingerprint: Fingerprint
     data: Data | None = None
     run: Run | None = None
-
-    @property
-    def examples_to_train(self) -> float:
-        experiment, examples = self.experiment, self.schedule.updates["examples"]
-        if experiment.local_steps:
-            return examples.count() * experiment.examples_per_task
-        return examples.sum() * experiment.local_epochs
-
-    @property
-    def examples_to_evaluate(self) -> float:
-        experiment, spec = self.experiment, self.experiment.dataset
-        held_out = experiment.fraction_evaluate * experiment.held_out_share * spec.rows
-        return len(self.schedule.rounds) / experiment.evaluate_every * (held_out or spec.test_rows)
 
     @property
     def training_key(self) -> tuple[str, str]:
@@ -103,32 +81,34 @@ class Job:
         return self.run
 
 
-def as_store(store: Store | Path | str | None) -> Store | None:
-    return Store(Path(store)) if isinstance(store, str | Path) else store
-
-
-def combinations(base: Experiment, axes: dict[str, Iterable[Any]]) -> list[Experiment]:
-    values = {}
-    for name, axis in axes.items():
-        if isinstance(axis, str) or not isinstance(axis, Iterable):
-            raise SaflError(f"A sweep takes a list of values for each setting: {name}=[{axis!r}].")
-        values[name] = list(itertools.islice(axis, MAX_RUNS + 1))
-    if not 0 < math.prod(map(len, values.values())) <= MAX_RUNS:
-        sizes = " × ".join(f"{len(axis):,} {name}" for name, axis in values.items())
-        raise SaflError(f"A sweep takes 1 to {MAX_RUNS:,} runs, and this one has {sizes}.")
-    points = itertools.product(*values.values())
-    experiments = [base.replace(**dict(zip(values, each, strict=True))) for each in points]
-    refuse_unused(experiments)
-    return experiments
-
-
-def checked_jobs(experiments: list[Experiment], store: Store | None, compute: Compute) -> list[Job]:
+def checked_jobs(
+    experiments: list[Experiment], store: Store | None, workers: int | None, cluster: str | None
+) -> list[Job]:
+    """One for each distinct experiment."""
     each_once = distinct(experiments)
-    check_tables(sum(map(expected_tasks, each_once)))
+    check_tables(tasks := sum(map(expected_tasks, each_once)))
     for experiment in each_once:
-        check(experiment, compute.ray_address)
-    planned = {job.experiment: job for job in plan(each_once, store, compute)}
-    return [planned[experiment] for experiment in each_once]
+        check(experiment, cluster)
+    workers = workers or (cpu_count() if tasks > _TASKS_WORTH_WORKERS else 1)
+    jobs = {}
+    with progress("Scheduling", len(each_once), delay=2) as bar:
+        for index, schedule in spread(play_virtually, list(map(Work, each_once)), workers):
+            job = jobs[index] = Job(each_once[index], schedule, {})
+            if store or job.experiment.train:  # or there is no stored run or twin to compare
+                job.fingerprint = fingerprint(job.experiment, schedule)
+            job.run = store.find(job.experiment, job.fingerprint) if store else None
+            bar.update()
+    return [jobs[index] for index in sorted(jobs)]
+
+
+def missing_among(jobs: list[Job], workers: int | None) -> Missing:
+    """Jobs that use the same updates in the same rounds count once."""
+    real = [job for job in jobs if job.experiment.runtime != "virtual" and not job.run]
+    virtual = [job for job in jobs if job.experiment.runtime == "virtual" and job.experiment.train]
+    done = {job.training_key for job in virtual if job.run}
+    firsts = [job for key, job in {j.training_key: j for j in virtual}.items() if key not in done]
+    chosen = firsts + real
+    return Missing([job.experiment for job in chosen], [job.schedule for job in chosen], workers)
 
 
 def distinct(experiments: list[Experiment]) -> list[Experiment]:
@@ -142,29 +122,3 @@ def distinct(experiments: list[Experiment]) -> list[Experiment]:
                     "runs could not be told apart. Give each its own class or function."
                 )
     return list(firsts)
-
-
-def plan(experiments: list[Experiment], store: Store | None, compute: Compute) -> Iterator[Job]:
-    tasks = sum(map(expected_tasks, experiments))
-    workers = compute.workers or (cpu_count() if tasks > _TASKS_WORTH_WORKERS else 1)
-    rehearse = partial(_rehearse, compute.rehearsals)
-    with progress("Scheduling", len(experiments), delay=2) as bar:
-        for index, schedule in spread(rehearse, experiments, workers):
-            experiment = experiments[index]
-            job = Job(experiment, schedule, {})
-            if store or experiment.train:  # or there is no stored run or twin to compare it with
-                job.fingerprint = fingerprint(experiment, schedule)
-            job.run = store.find(experiment, job.fingerprint) if store else None
-            bar.update()
-            yield job
-
-
-def _rehearse(shared: str | None, experiment: Experiment) -> SemiAsyncResult:
-    """`shared` lasts for one command, so neither other code nor another user wrote its files."""
-    if not shared:
-        return play_virtually(Work(experiment))
-    path = Path(shared, sha256(json.dumps(experiment.settings()).encode()).hexdigest())
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            path.write_bytes(pickle.dumps(play_virtually(Work(experiment))))
-    return pickle.loads(path.read_bytes())

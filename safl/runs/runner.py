@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from safl.experiment import Experiment
+from safl.experiments.assembly import OnRound, Work
+from safl.experiments.experiment import Experiment
+from safl.experiments.unused import refuse_unused
 from safl.learning.data import load_data
-from safl.runs.assembly import OnRound, Work
 from safl.runs.dispatch import check, check_device, play_all, workers_for
-from safl.runs.folder import begin_in, finish_in, reserved
-from safl.runs.record import RunResult, as_run
-from safl.runs.unused import refuse_unused
+from safl.store.folder import begin_in, finish_in, reserved
+from safl.store.record import RunResult, as_run
 
 
 def run(

@@ -1,1 +1,1 @@
-"""Where clients run: in process on a virtual clock, or on Flower's Ray simulation."""
+"""Starts Ray and Flower's own servers, under a guard."""

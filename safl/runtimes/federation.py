@@ -15,11 +15,11 @@ import tomli_w
 
 import safl
 from safl.errors import SaflError
+from safl.experiments.assembly import Work
 from safl.files import resource
 from safl.privacy import require_guard
-from safl.runs.assembly import Work
-from safl.runs.record import load_result
 from safl.runtimes.guarded import Send
+from safl.store.record import load_result
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 120

@@ -3,10 +3,10 @@
 import socket
 
 from safl.errors import SaflError
-from safl.experiment import Experiment
+from safl.experiments.assembly import Work, play_virtually
+from safl.experiments.experiment import Experiment
 from safl.learning.data import load_data
 from safl.privacy import require_guard
-from safl.runs.assembly import Work, play_virtually
 from safl.runtimes.guarded import Send
 from safl.server.tables import SemiAsyncResult
 

@@ -8,7 +8,7 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from safl.runs.assembly import Work
+from safl.experiments.assembly import Work
 from safl.runtimes.guarded import Send
 from safl.runtimes.ray_cluster import attach, start_local
 
@@ -17,7 +17,7 @@ def serve(works: list[Work], cluster: str | None, send: Send) -> None:
     """Runs in a guarded child. Sends (index, None) after each round, and (index, result)."""
     from flwr.simulation import run_simulation
 
-    from safl.flower_app import client, server
+    from safl.runtimes.flower_app import client, server
 
     num_clients = works[0].experiment.num_clients
     # A local Ray is told of a core for each client, so that sleeping clients hold nobody up.

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from flwr.app import Message
 
-from safl.emulation import TIMING_RECORD
+from safl.fleet.emulation import TIMING_RECORD
 from safl.server.roster import Roster
 from safl.server.tables import UPDATE_COLUMNS, tidy
 

@@ -12,8 +12,8 @@ from flwr.app import DEFAULT_TTL, Message
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
-from safl.runtimes.flower_internals import is_simulation, reply_signal, retry_downloads_sooner
-from safl.runtimes.virtual import VirtualGrid
+from safl.flower_internals import is_simulation, reply_signal, retry_downloads_sooner
+from safl.virtual.grid import VirtualGrid
 
 # A SuperLink cannot announce a reply, so reacting at once means polling this often.
 _SHORTEST_POLL_SECONDS = 0.005

@@ -11,8 +11,8 @@ import pandas as pd
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
-from safl.emulation import SENT_AT
 from safl.errors import SaflError
+from safl.fleet.emulation import SENT_AT
 from safl.server.checkpoint import Checkpoints
 from safl.server.evaluation import Evaluations
 from safl.server.identity import Identity

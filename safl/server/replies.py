@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord
 from numpy.typing import NDArray
 
 from safl.arrays import is_finite, values_of
-from safl.runtimes.flower_internals import ErrorCode
+from safl.flower_internals import ErrorCode
 
 Record = TypeVar("Record")
 

@@ -8,8 +8,8 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
-from safl.emulation import SENT_AT
 from safl.errors import SaflError
+from safl.fleet.emulation import SENT_AT
 from safl.strategies.forecast import Forecasting
 from safl.strategies.levelled import Levelled
 from safl.strategies.rule import Update

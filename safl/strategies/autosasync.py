@@ -12,6 +12,8 @@ import numpy as np
 
 from safl.errors import SaflError
 from safl.strategies.forecast import Forecasting
+from safl.strategies.rule import Update
+from safl.strategies.vectors import Vector
 
 _WAITS_TRIED = np.geomspace(0.01, 1, 24)  # as shares of the longest that could pay
 # These two keep the cost of an update the same in a large fleet.
@@ -56,6 +58,14 @@ class AutoSaSync(Forecasting):
         expected = examples @ self.forecast.chances(seconds, self.forecast.ages(out, now), waits)
         gains = expected - cost_per_second * waits
         return float(waits[gains.argmax()]) if gains.max() > 0 else 0.0
+
+
+class AutoMean(AutoSaSync):
+    """AutoSaSync's timing with FedSaSync's mean of models."""
+
+    def change(self, model: Vector, updates: list[Update]) -> Vector:
+        total = sum(each.examples for each in updates)
+        return sum(each.examples / total * each.model for each in updates) - model
 
 
 def _sample(nodes: Iterable[int]) -> tuple[list[int], float]:

@@ -12,6 +12,7 @@ STRATEGIES = {
     "FedAvg": "fedavg:FedAvg",
     "FedProxSaSync": "fedproxsasync:FedProxSaSync",
     "AutoSaSync": "autosasync:AutoSaSync",
+    "AutoMean": "autosasync:AutoMean",
     "Levelled": "levelled:Levelled",
     "AdaSync": "adaptive:AdaSync",
     "BackupWorkers": "adaptive:BackupWorkers",

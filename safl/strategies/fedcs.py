@@ -11,7 +11,7 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from safl.emulation import RESOURCES
+from safl.fleet.emulation import RESOURCES
 from safl.server.replies import metric_in
 from safl.strategies.fedsasync import Synchronous
 

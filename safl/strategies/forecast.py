@@ -10,7 +10,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from safl.emulation import SENT_AT
+from safl.fleet.emulation import SENT_AT
 from safl.server.ledger import Task
 from safl.strategies.levelled import Levelled
 

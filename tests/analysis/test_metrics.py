@@ -2,6 +2,7 @@ import math
 
 import pandas as pd
 import pytest
+from safl.studies.tables import article_summary
 
 import safl
 from safl.analysis.metrics import (
@@ -14,7 +15,6 @@ from safl.analysis.metrics import (
     spent_by,
     time_to_accuracy,
 )
-from safl.studies.tables import article_summary
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
 import pandas as pd
 import pytest
+from safl.studies.text import as_csv, as_markdown
 
 import safl
 from safl.analysis import advice, replay
 from safl.analysis.metrics import Runs
-from safl.studies.text import as_csv, as_markdown
 
 BASE = safl.Experiment(
     train=False,

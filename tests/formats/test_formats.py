@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 from flwr.serverapp.strategy import FedAvgM
-
-import safl
-from safl.runs.store import Store
 from safl.studies.safa.design import REAL, SafaDesign
 from safl.studies.safa.outcomes import RECIPE
+
+import safl
+from safl.store.store import Store
 from tests.helpers import grid_of, model
 
 HERE = Path(__file__).parent
@@ -99,7 +99,7 @@ def test_outcomes_are_current_and_gain_a_seed_unless_a_default_has_changed(tmp_p
     (old,), (more,) = (RECIPE.collect([design(3)], store, play) for play in (False, True))
     assert (len(old), len(more)) == (2, 3)
     assert RECIPE.collect([design(3)], store, play=False)[0].table[:2].equals(old.table)
-    safl.runs.outcome_file._read.cache_clear()
-    monkeypatch.setitem(safl.experiment.PLAIN_DEFAULTS, "batch-size", 64)
+    safl.store.outcome_file._read.cache_clear()
+    monkeypatch.setitem(safl.experiments.experiment.PLAIN_DEFAULTS, "batch-size", 64)
     with pytest.raises(safl.SaflError, match="default setting"):
         RECIPE.collect([design(3)], store, play=False)

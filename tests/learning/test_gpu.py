@@ -8,8 +8,8 @@ import safl
 from safl.learning.client import Clients
 from safl.learning.data import load_data
 from safl.runs.dispatch import Compute
-from safl.runs.store import Store
 from safl.runs.sweep import run_all, stored_runs
+from safl.store.store import Store
 from tests.helpers import grid_of, model, toy_app, value
 from tests.own_code import Small
 

@@ -6,8 +6,8 @@ import pytest
 
 import safl
 from safl.learning import network, training
-from safl.runs.fingerprint import _remembered_outcome
-from safl.runs.store import Store
+from safl.store.fingerprint import _remembered_outcome
+from safl.store.store import Store
 from tests.helpers import wait_until
 
 

@@ -4,8 +4,8 @@ import pytest
 
 import safl
 from safl.cli import main
-from safl.runs.assembly import strategy_parameters
-from safl.settings_input import experiment_from
+from safl.experiments.assembly import strategy_parameters
+from safl.experiments.settings_input import experiment_from
 from safl.strategies.catalog import STRATEGIES, built_in
 
 BASE = safl.Experiment(

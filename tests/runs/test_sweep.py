@@ -15,9 +15,9 @@ from torch.optim.sgd import sgd
 import safl
 from safl.learning import descent
 from safl.runs import dispatch, jobs, sweep
-from safl.runs.fingerprint import _remembered_outcome
-from safl.runs.store import Store
 from safl.runs.sweep import run_all, stored_runs
+from safl.store.fingerprint import _remembered_outcome
+from safl.store.store import Store
 from tests.helpers import still_running, wait_until
 
 
@@ -105,7 +105,7 @@ def test_a_diverged_run_lends_its_numbers_to_no_other(tiny, trainings):
 
 
 def slower_fleet(monkeypatch, folder):
-    monkeypatch.setattr("safl.speeds._two_speeds", lambda *_: lambda client, task: 2 + client)
+    monkeypatch.setattr("safl.fleet.speeds._two_speeds", lambda *_: lambda client, task: 2 + client)
 
 
 def other_momentum(monkeypatch, folder):

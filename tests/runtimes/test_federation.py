@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 import safl
-from safl.experiment import kebab
+from safl.experiments.assembly import Work
+from safl.experiments.experiment import kebab
 from safl.files import resource
 from safl.processes import kill_descendants
-from safl.runs.assembly import Work
 from safl.runs.sweep import run_all
 from safl.runtimes.federation import Federation
 from safl.runtimes.guarded import guarded

@@ -10,7 +10,7 @@ from flwr.server.superlink.fleet.vce import vce_api
 from flwr.supercore import constant
 from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
-from safl.runtimes import flower_internals
+from safl import flower_internals
 
 
 def test_messages_can_be_made_and_numbered_outside_a_server_app():
@@ -59,7 +59,7 @@ def test_a_process_that_a_supernode_starts_knows_its_age(tmp_path):
     script = tmp_path / "flwr-clientapp"
     script.write_text(
         "import time; time.sleep(0.3)\n"
-        "from safl.runtimes.flower_internals import seconds_spent_starting as age; print(age())"
+        "from safl.flower_internals import seconds_spent_starting as age; print(age())"
     )
     began = time.monotonic()
     age = float(subprocess.check_output([sys.executable, script]))

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import safl
+from safl.experiments.assembly import Work
 from safl.learning.data import load_data
 from safl.privacy import require_guard
-from safl.runs.assembly import Work
 from safl.runs.dispatch import play_all
 from safl.runtimes.ray_simulation import cores_per_client
 from safl.strategies.catalog import STRATEGIES

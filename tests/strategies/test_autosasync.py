@@ -9,9 +9,9 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvgM
 
 import safl
-from safl.runs.store import Store
+from safl.fleet.speeds import drifting_slow_set
 from safl.runs.sweep import stored_runs
-from safl.speeds import drifting_slow_set
+from safl.store.store import Store
 from safl.strategies import levelled
 from safl.strategies.fedavgm import SemiAsyncFedAvgM
 from safl.strategies.forecast import Forecast

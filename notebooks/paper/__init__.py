@@ -1,0 +1,1 @@
+"""What several notebooks share, and the commands that run them."""

@@ -1,0 +1,219 @@
+"""Builds an experiment's strategy, and plays it on a grid."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.serverapp import Grid
+
+from safl.errors import SaflError
+from safl.experiments.experiment import OF_SOME_STRATEGIES, OF_THE_LOOP, Experiment
+from safl.fleet.speeds import build_fleet
+from safl.learning.catalog import DENSE_MODELS
+from safl.learning.client import Clients
+from safl.learning.data import Data
+from safl.own_code.snapshot import Snapshot
+from safl.processes import worker_pool
+from safl.server.link import link_to
+from safl.server.tables import SemiAsyncResult
+from safl.strategies.catalog import AVERAGING, STRATEGIES, own_keywords
+from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.history import KeepingModels
+from safl.strategies.levelled import Levelled
+from safl.strategies.rule import UpdateRule
+from safl.virtual.execution import seed_global_generators, seeded
+from safl.virtual.grid import VirtualGrid
+
+OnRound = Callable[[], object]
+
+_BAD_LUCK = 1e-12  # the chance in a round that emulated faults look like a broken fleet
+
+
+def _do_nothing() -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Work:
+    """One run. Without `data` nothing is trained or evaluated, but it takes as long."""
+
+    experiment: Experiment
+    data: Data | None = None
+    folder: Path | None = None  # for its checkpoint
+    on_round: OnRound = _do_nothing
+
+
+def strategy_keywords(experiment: Experiment) -> dict[str, Any]:
+    """The settings that its strategy takes, and its `strategy-options`."""
+    kind = experiment.strategy
+    names = [*OF_THE_LOOP, *own_keywords(kind).keys() & OF_SOME_STRATEGIES]
+    settings = {name: getattr(experiment, name) for name in names}
+    settings["semiasync_deg"] = experiment.degree
+    taken = {
+        n: value for n, value in settings.items() if value is not None and n not in kind.unused
+    }
+    return taken | (experiment.strategy_options or {})
+
+
+def strategy_parameters(experiment: Experiment) -> dict[str, Any]:
+    """The values of its strategy's own keywords, whether given or default."""
+    defaults = own_keywords(experiment.strategy)
+    given = strategy_keywords(experiment)
+    values = {name: given.get(name, default) for name, default in defaults.items()}
+    values |= experiment.strategy_options or {}
+    return {name: v for name, v in values.items() if isinstance(v, bool | int | float | str)}
+
+
+def build_strategy(work: Work) -> FedSaSync:
+    experiment, kind = work.experiment, work.experiment.strategy
+    keywords = strategy_keywords(experiment)
+    if not work.data:
+        keywords["fraction_evaluate"] = 0.0
+    try:
+        with flower_log(logging.ERROR):  # its warning that evaluation is off would be wrong
+            strategy = kind(
+                seed=experiment.timing_seed,
+                min_available_nodes=experiment.min_available_nodes or experiment.num_clients,
+                checkpoint_dir=work.folder,
+                **keywords,
+            )
+    except TypeError as error:
+        raise SaflError(
+            f"{kind.__name__} does not take these settings or strategy-options: {error}"
+        ) from None
+    if work.folder:
+        strategy.run_name = _name_of_run(experiment)
+    if (
+        work.data
+        and experiment.model in experiment.own_code
+        and isinstance(strategy, KeepingModels)
+    ):
+        from safl.learning.training import buffer_names
+
+        strategy.buffers |= buffer_names(experiment)
+    strategy.on_round = work.on_round
+    if experiment.name not in STRATEGIES and experiment.runtime == "virtual":
+        # It may draw from the global generators, and must draw the same after a resume.
+        strategy.before_round = lambda number: seed_global_generators(experiment.seed, number)
+    if experiment.runtime == "virtual" and not work.data:  # Flower's mean of nothing is slow
+        strategy.train_metrics_aggr_fn = lambda contents, key: MetricRecord()
+    failure = 1 - (1 - experiment.crash_prob) * (1 - experiment.offline_prob)
+    if 0 < failure < 1:
+        tasks = math.log(_BAD_LUCK, failure) / experiment.num_clients
+        strategy.patience = max(strategy.patience, math.ceil(tasks))
+    return strategy
+
+
+def _name_of_run(experiment: Experiment) -> str:
+    """The same for a longer run, which may extend it."""
+    ends = ("num-server-rounds", "max-seconds", "staleness-decay")  # a function's values grow too
+    return experiment.digest(without=ends)
+
+
+def play(
+    work: Work,
+    grid: Grid,
+    arrays: ArrayRecord,
+    config: ConfigRecord | None = None,
+    test: Callable[[ArrayRecord], dict[str, float]] | None = None,
+) -> SemiAsyncResult:
+    """The server's side of a run. `test` evaluates a model centrally."""
+    experiment, clock = work.experiment, link_to(grid)
+    is_central = work.data and experiment.fraction_evaluate == 0
+
+    def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        if server_round == 0:
+            return None
+        paused_at = clock.now
+        metrics = MetricRecord({**test(arrays)}) if test and is_central else None
+        clock.sleep(paused_at + experiment.evaluation_seconds - clock.now)
+        return metrics
+
+    strategy = build_strategy(work)
+    # On the virtual clock, crashes and timeouts are what the settings ask for.
+    quiet: Any = (logging.WARNING, ("crashed", "timeout")) if clock.is_virtual else (logging.INFO,)
+    with flower_log(*quiet):
+        rounds = experiment.num_server_rounds
+        return strategy.start(grid, arrays, rounds, experiment.timeout, config, config, evaluate)
+
+
+def play_virtually(work: Work, workers: int = 1) -> SemiAsyncResult:
+    experiment = work.experiment
+    if work.data:
+        return _play_from(first_model(experiment), work, workers)
+    if experiment.train and experiment.name not in STRATEGIES:
+        with Snapshot(experiment.strategy):  # a rehearsal leaves no trace in a user's class
+            if issubclass(experiment.strategy, UpdateRule):
+                with suppress(Exception):  # it may look for its layers, or for 5,000 weights
+                    return _play_from(_stand_in_model(experiment), work, workers)
+            return _play_from(first_model(experiment), work, workers)
+    return _play_from(_stand_in_model(experiment), work, workers)
+
+
+def play_apart(work: Work, workers: int = 1) -> SemiAsyncResult:
+    """For one of several runs, none of which may see what another left in a user's class."""
+    with Snapshot(work.experiment.strategy):
+        return play_virtually(work, workers)
+
+
+def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult:
+    experiment, data = work.experiment, work.data
+    may_stack = (experiment.model or experiment.dataset.model) in DENSE_MODELS
+    if data and workers > 1 and not may_stack:  # they load torch while this process does
+        for _ in range(workers):
+            worker_pool(workers).submit(_load_training)
+    clients = Clients(experiment, data)
+    workers = workers if clients.stack_size == 1 else 1
+    grid = VirtualGrid(
+        clients.app(),
+        experiment.num_clients,
+        build_fleet(experiment, data),
+        node_poll_seconds=experiment.node_poll_seconds,
+        seed=experiment.seed,
+        workers=workers,
+    )
+    with seeded(experiment.seed):
+        return play(work, grid, arrays, test=partial(clients.test, workers=workers))
+
+
+def _load_training() -> None:
+    import_module("safl.learning.training")
+
+
+def first_model(experiment: Experiment) -> ArrayRecord:
+    from safl.learning.training import initial_arrays
+
+    return initial_arrays(experiment)
+
+
+def _stand_in_model(experiment: Experiment) -> ArrayRecord:
+    """What the rehearsal of a training run merges, so that a change to the rule shows."""
+    if not experiment.train or experiment.name in AVERAGING:
+        return ArrayRecord()
+    if issubclass(experiment.strategy, Levelled):  # it treats a matrix as one
+        return ArrayRecord([np.sin(np.arange(12.0) ** 2).reshape(3, 4)])
+    return ArrayRecord([np.linspace(-1, 1, 4)])
+
+
+@contextmanager
+def flower_log(level: int, silent_outcomes: tuple[str, ...] = ()) -> Iterator[None]:
+    def is_told(record: logging.LogRecord) -> bool:
+        return getattr(record, "outcome", None) not in silent_outcomes
+
+    logger = logging.getLogger("flwr")
+    before = logger.level
+    logger.setLevel(max(level, before))
+    logger.addFilter(is_told)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_told)
+        logger.setLevel(before)

@@ -1,0 +1,78 @@
+"""Refuses a setting that would do nothing, as its user expects something of it."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from safl.errors import SaflError
+from safl.experiments.experiment import OF_SOME_STRATEGIES, Experiment, kebab
+from safl.own_code import short_name
+from safl.strategies.catalog import own_keywords
+
+_OF_LATE_REPLIES = ("staleness_decay", "max_staleness", "lag_tolerance")
+_OF_TWO_SPEEDS = ("fast_compute_seconds", "slow_compute_seconds", "compute_spread")
+# Whoever gives one of the latter, even as 0 for a control run, knows what the former is for.
+_SERVING = {
+    "slow_compute_seconds": ["number_slow", "fraction_slow"],
+    "slow_sleep_seconds": ["number_slow", "fraction_slow", "drifting_slow"],
+    "model_megabytes": ["link_mbps"],
+    "silent_crashes": ["crash_prob"],
+    "offline_seconds": ["offline_prob"],
+    "drift_seconds": ["drift_std", "drifting_slow"],
+}
+
+
+def refuse_unused(experiments: Sequence[Experiment], among: Collection[str] | None = None) -> None:
+    """Of the settings that were given, or those `among` them, each must serve some experiment."""
+    reasons: dict[str, str] = {}
+    used: set[str] = set()
+    for experiment in experiments:
+        unused, asked = dict(_unused(experiment)), experiment.asked_for()
+        used |= asked - unused.keys()
+        for name in asked & unused.keys():
+            if getattr(experiment, name) != Experiment.model_fields[name].default:
+                reasons.setdefault(name, unused[name])
+    for name in sorted(reasons.keys() - used):
+        if among is None or name in among:
+            raise SaflError(f"{kebab(name)} would do nothing, as {reasons[name]}. Leave it out.")
+
+
+def _unused(experiment: Experiment) -> Iterator[tuple[str, str]]:
+    yield from _by_the_strategy(experiment)
+    yield from _by_the_data(experiment)
+    yield from _by_the_fleet(experiment)
+
+
+def _by_the_strategy(experiment: Experiment) -> Iterator[tuple[str, str]]:
+    kind, title = experiment.strategy, short_name(experiment.name)
+    keywords = own_keywords(kind)
+    for name in OF_SOME_STRATEGIES:
+        if name not in keywords and name != "proximal_mu":  # clients apply that one
+            yield name, f"{title} has no such setting"
+    is_synchronous = experiment.synchronous and "synchronous" in keywords
+    if is_synchronous:
+        yield "fraction_train", "a synchronous round samples semiasync-deg clients"
+    if (kind.waits_for_all or is_synchronous) and experiment.round_deadline is None:
+        yield from ((name, f"no reply is late under {title}") for name in _OF_LATE_REPLIES)
+    for name in experiment.strategy_options or ():
+        yield name, "strategy-options overrules it"
+    yield from ((name, f"{title} {reason}") for name, reason in kind.unused.items())
+
+
+def _by_the_data(experiment: Experiment) -> Iterator[tuple[str, str]]:
+    if experiment.data_distribution != "dirichlet":
+        yield "dirichlet_alpha", f"data-distribution is {experiment.data_distribution}"
+    if experiment.local_steps:
+        yield "local_epochs", "local-steps replaces epochs"
+        yield "shuffle", "local-steps draws its batches"
+
+
+def _by_the_fleet(experiment: Experiment) -> Iterator[tuple[str, str]]:
+    if experiment.number_slow == experiment.num_clients:
+        yield "fast_compute_seconds", "every client is slow"
+    for source in ("fleet_seconds", "batches_per_second", "client_rate_std"):
+        if getattr(experiment, source) is not None:
+            yield from ((name, f"{kebab(source)} gives the speeds") for name in _OF_TWO_SPEEDS)
+    for name, needed in _SERVING.items():
+        if experiment.model_fields_set.isdisjoint(needed):
+            yield name, f"there is no {' or '.join(map(kebab, needed))}"
+    if experiment.runtime != "virtual" and not experiment.fleet_seconds:
+        yield "node_poll_seconds", "real nodes look for work at their own pace"

@@ -1,0 +1,64 @@
+"""Makes a real client as slow and as unreliable as a fleet says."""
+
+import math
+import time
+from typing import Any
+
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType
+from flwr.clientapp.typing import ClientAppCallable, Mod
+
+from safl.fleet import Fleet, Latency
+from safl.flower_internals import ErrorCode, seconds_spent_starting
+
+TIMING_RECORD = "safl.timing"
+"""The reply record in which a client tells its number and its task's duration."""
+
+SENT_AT = "sent-at"
+"""The key in a training config that has the time on the run's clock."""
+
+RESOURCES = "resources"
+"""The action of the query in which FedCS asks a client for its "expected-seconds"."""
+
+CRASH = ErrorCode.CLIENT_APP_CRASHED, "an emulated crash"
+
+
+def delay_mod(latency: Latency | Fleet) -> Mod:
+    """A Flower mod that holds each training reply until `latency` has passed on the wall clock.
+
+    A SuperNode starts a process for each message. That counts as part of the task, as training
+    does, because it takes longer when emulated nodes share cores.
+    """
+    fleet = Fleet.of(latency)
+
+    def delay(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        if not is_training(message):
+            return call_next(message, context)
+        started = time.monotonic() - seconds_spent_starting()
+        client = int(context.node_config["partition-id"])
+        counter: Any = context.state.config_records.get(TIMING_RECORD, {"tasks": 0})
+        context.state[TIMING_RECORD] = ConfigRecord({"tasks": counter["tasks"] + 1})
+        seconds, crashes = fleet.fate(client, counter["tasks"], _sent_at(message))
+        reply = Message(Error(*CRASH), reply_to=message) if crashes else call_next(message, context)
+        if (crashes and fleet.silent_crashes) or (fleet.offline_prob and seconds == math.inf):
+            seconds = fleet.timeout + 0.1  # by then the server has given up
+        if seconds == math.inf:
+            raise TimeoutError("This task is never answered.")  # to sleep would block the node
+        time.sleep(max(0.0, started + seconds - time.monotonic()))
+        report_timing(reply, client, time.monotonic() - started)
+        return reply
+
+    return delay
+
+
+def is_training(message: Message) -> bool:
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def report_timing(reply: Message, client: int, seconds: float) -> None:
+    if reply.has_content():
+        reply.content[TIMING_RECORD] = ConfigRecord({"client": client, "seconds": seconds})
+
+
+def _sent_at(message: Message) -> float:
+    configs: Any = message.content.config_records.values()
+    return next((config[SENT_AT] for config in configs if SENT_AT in config), 0.0)

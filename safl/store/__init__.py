@@ -1,0 +1,1 @@
+"""Finished runs on disk, and whether they are still current."""

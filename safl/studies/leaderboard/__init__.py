@@ -1,1 +1,0 @@
-"""Every strategy on the same fleets, data and seeds."""

@@ -1,1 +1,0 @@
-"""The SAFA paper's experiments, under its authors' accounting and on the real server loop."""

@@ -1,0 +1,302 @@
+"""A Flower Grid that runs any ClientApp on a simulated clock."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Set
+from typing import Any, NamedTuple
+
+from flwr.app import Context, Error, Message, RecordDict, UserConfig
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
+from safl.errors import SaflError
+from safl.fleet import Fleet, Latency
+from safl.fleet.emulation import CRASH, is_training, report_timing
+from safl.fleet.file import pickup_wait
+from safl.flower_internals import (
+    FIRST_NODE_ID,
+    Run,
+    claim_server_identity,
+    expiry_notice,
+    set_message_id,
+    with_content,
+)
+from safl.own_code.digest import digests_by_name
+from safl.own_code.travel import modules_of
+from safl.processes import forget_edited
+from safl.virtual.ahead import ahead_for
+from safl.virtual.execution import Call, NodeWork, copy_content, execute
+
+# Time is counted in whole ticks, so twenty polls of 0.05 s end at exactly 1 s.
+_TICKS_PER_SECOND = 1_000_000
+
+
+def _ticks(seconds: float) -> int:
+    return round(seconds * _TICKS_PER_SECOND)
+
+
+def _address(message: Message) -> tuple[int, str, str]:
+    return message.metadata.dst_node_id, message.metadata.message_type, message.metadata.group_id
+
+
+class _Pending(NamedTuple):
+    call: Call
+    seconds: float
+    due_tick: int
+    crashes: bool
+    expires_at: float = math.inf
+
+
+class VirtualGrid(Grid):
+    """Runs `client_app` on `num_nodes` nodes, with time passing only when the server waits.
+
+    A training reply is due `latency(client, task)` seconds after its push; `inf` never replies.
+    As in Flower, a message whose `ttl` passes first gets an error reply.
+    A `Fleet` in its place adds crashes, absences and drift. Other messages are answered at once.
+
+    A message is computed when its reply is pulled, or with several `workers` (processes) shortly
+    before. That is on one thread, and with the global generators of Python, NumPy and torch seeded
+    for it, so results depend on `seed` and not on the number of workers.
+
+    An idle SuperNode looks for work only every 3 s. `node_poll_seconds` adds that wait.
+    """
+
+    def __init__(
+        self,
+        client_app: ClientApp,
+        num_nodes: int,
+        latency: Latency | Fleet = lambda client, task: 1.0,
+        *,
+        run_config: UserConfig | None = None,
+        node_poll_seconds: float = 0.0,
+        seed: int = 0,
+        workers: int = 1,
+    ) -> None:
+        if num_nodes < 1 or workers < 1:
+            raise SaflError(f"num_nodes ({num_nodes}) and workers ({workers}) must be at least 1.")
+        self._client_app = client_app
+        self._fleet = Fleet.of(latency)
+        self._node_poll_seconds = node_poll_seconds
+        self._replied_at: dict[int, float] = {}
+        self._seed, self._run_config = seed, dict(run_config or {})
+        self._workers = workers
+        self._run = Run.create_empty(claim_server_identity())
+        self._contexts = {
+            FIRST_NODE_ID + client: Context(
+                run_id=self._run.run_id,
+                node_id=FIRST_NODE_ID + client,
+                node_config={"partition-id": client, "num-partitions": num_nodes},
+                state=RecordDict(),
+                run_config=dict(run_config or {}),
+            )
+            for client in range(num_nodes)
+        }
+        self._nodes = tuple(self._contexts)
+        if workers > 1:
+            forget_edited(modules_of(vars(client_app)))
+        self._ahead = ahead_for(client_app, self._contexts, workers)
+        self._tick = 0
+        self._messages_pushed = 0
+        self._sent = Counter[tuple[int, bool]]()
+        self._pending: dict[str, _Pending] = {}
+        self._arrivals: list[tuple[int, int]] = []  # a heap of due ticks, with message numbers
+        self._due: dict[str, None] = {}  # taken off that heap, and not yet pulled
+
+    # Flower's Grid
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._nodes
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """Like Flower's simulation, gives no id for a message to an unknown node."""
+        # Flower's strategies reuse their records, so what is computed later needs a copy.
+        messages = [each for each in messages if each.metadata.dst_node_id in self._contexts]
+        contents = {id(message.content): message.content for message in messages}
+        copies = {identity: copy_content(content) for identity, content in contents.items()}
+        return [self._push(message, copies[id(message.content)]) for message in messages]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Replies in the order in which they fell due."""
+        wanted = message_ids if isinstance(message_ids, Set) else set(message_ids)
+        due = {key: self._pending[key] for key in self.due_among(wanted)}
+        replies = self._answer(due)
+        for key, ((message, _), seconds, *_) in due.items():
+            self.abandon(key)
+            if is_training(message):
+                report_timing(replies[key], message.metadata.dst_node_id - FIRST_NODE_ID, seconds)
+        return [replies[key] for key in due]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        message_ids = self.push_messages(messages)
+        last_tick = max(
+            (
+                self._pending[key].due_tick if key in self._pending else math.inf
+                for key in message_ids
+            ),
+            default=self._tick,
+        )
+        seconds = (last_tick - self._tick) / _TICKS_PER_SECOND
+        self.sleep(seconds if timeout is None else min(seconds, timeout))
+        replies = self.pull_messages(message_ids)
+        for message_id in message_ids:
+            self.abandon(message_id)
+        return replies
+
+    # The clock
+
+    @property
+    def now(self) -> float:
+        """Virtual seconds since the grid was made."""
+        return self._tick / _TICKS_PER_SECOND
+
+    def sleep(self, seconds: float) -> None:
+        if seconds == math.inf:
+            raise SaflError("The server waits for a reply that never comes. Give it a timeout.")
+        self._tick += _ticks(max(seconds, 0.0))
+
+    def due_among(self, message_ids: Container[str]) -> list[str]:
+        """Those whose replies can be pulled now."""
+        while self._arrivals and self._arrivals[0][0] <= self._tick:
+            if (key := str(heapq.heappop(self._arrivals)[1])) in self._pending:
+                self._due[key] = None
+        return [key for key in self._due if key in message_ids]
+
+    def wait_for_poll(self, interval: float, at_most: float) -> None:
+        """Skip to the first poll that finds a new reply, but by `at_most` seconds."""
+        while self._arrivals and str(self._arrivals[0][1]) not in self._pending:
+            heapq.heappop(self._arrivals)
+        seconds = at_most
+        if self._arrivals:
+            step = max(_ticks(interval), 1)
+            polls = max(1, -((self._tick - self._arrivals[0][0]) // step))
+            seconds = min(seconds, polls * step / _TICKS_PER_SECOND)
+        self.sleep(max(seconds, 1 / _TICKS_PER_SECOND))
+
+    def abandon(self, message_id: str) -> None:
+        """Forget a message whose reply nobody will pull."""
+        self._pending.pop(message_id, None)
+        self._due.pop(message_id, None)
+        if self._ahead:
+            self._ahead.forget(message_id)
+
+    # Checkpoints
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint must agree on to be of this grid."""
+        code = digests_by_name([vars(self._client_app), vars(self._fleet)])
+        faults = {name: value for name, value in vars(self._fleet).items() if not callable(value)}
+        return {
+            "number of nodes": len(self._nodes),
+            "seed of the grid": self._seed,
+            "run_config": self._run_config,
+            "node_poll_seconds": self._node_poll_seconds,
+            "fleet": faults,
+            **{f"{name} of the clients": digest for name, digest in code.items()},
+        }
+
+    def snapshot(self) -> dict[str, Any]:
+        """The time, every node's state and every task in flight, as plain data and records."""
+        return {
+            "tick": self._tick,
+            "messages_pushed": self._messages_pushed,
+            "replied_at": self._replied_at,
+            "sent": dict(self._sent),
+            "states": {node: context.state for node, context in self._contexts.items()},
+            "pending": [
+                (key, message.content, *_address(message), seed_key, *fate)
+                for key, ((message, seed_key), *fate) in self._pending.items()
+            ],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if len(state["states"]) != len(self._contexts):
+            raise SaflError(
+                f"The checkpoint has {len(state['states'])} nodes, and this grid "
+                f"{len(self._contexts)}. Use as many, or another folder."
+            )
+        self._tick, self._messages_pushed = state["tick"], state["messages_pushed"]
+        self._sent, self._replied_at = Counter(state["sent"]), state["replied_at"]
+        self._pending, self._arrivals, self._due = {}, [], {}
+        for node, node_state in state["states"].items():
+            self._contexts[node].state = node_state
+        for key, content, node, kind, group_id, seed_key, *fate in state["pending"]:
+            message = Message(content, node, kind, group_id=group_id)
+            set_message_id(message, key)
+            self._hold(_Pending(Call(message, seed_key), *fate))
+
+    def _answer(self, due: dict[str, _Pending]) -> dict[str, Message]:
+        replies, by_node = {}, defaultdict[int, list[Call]](list)
+        for key, (call, *_, crashes, expires_at) in due.items():
+            node = call.message.metadata.dst_node_id
+            if self.now >= expires_at:  # Flower also drops a reply that is pulled too late
+                replies[key] = expiry_notice(call.message)
+            elif crashes:
+                replies[key] = Message(Error(*CRASH), reply_to=call.message)
+            elif self._ahead and node not in by_node and (reply := self._ahead.take(key)):
+                replies[key] = reply
+            else:
+                by_node[node].append(call)
+        work = [NodeWork(self._contexts[node], calls) for node, calls in sorted(by_node.items())]
+        done = execute(self._client_app, work, self._workers)
+        for (_, calls), (context, answers) in zip(work, done, strict=True):
+            self._contexts[context.node_id] = context
+            keys = [call.message.metadata.message_id for call in calls]
+            replies |= dict(zip(keys, answers, strict=True))
+        return replies
+
+    def _push(self, message: Message, content: RecordDict) -> str:
+        self._messages_pushed += 1
+        message_id = str(self._messages_pushed)
+        set_message_id(message, message_id)
+        client = message.metadata.dst_node_id - FIRST_NODE_ID
+        training = is_training(message)
+        task = self._sent[client, training]
+        self._sent[client, training] += 1
+        seconds, crashes = self._fleet.fate(client, task, self.now) if training else (0.0, False)
+        if crashes and self._fleet.silent_crashes:
+            seconds = math.inf
+        wait = self._pick_up(client, seconds) if training and seconds < math.inf else 0.0
+        call = Call(with_content(message, content), (self._seed, client, task, training))
+        if (ttl := message.metadata.ttl) > wait + seconds:
+            due_tick = self._tick + _ticks(seconds + wait)
+            self._hold(_Pending(call, seconds, due_tick, crashes, self.now + ttl))
+        elif ttl < math.inf:
+            self._hold(_Pending(call, math.inf, self._tick + _ticks(ttl), False, self.now))
+        return message_id
+
+    def _pick_up(self, client: int, seconds: float) -> float:
+        """How long the client's next task waits until the node finds it."""
+        if not self._node_poll_seconds:
+            return 0.0
+        since = self._replied_at.get(client)
+        wait = 0.0 if since is None else pickup_wait(self.now - since, self._node_poll_seconds)
+        self._replied_at[client] = self.now + wait + seconds
+        return wait
+
+    def _hold(self, pending: _Pending) -> None:
+        message_id = pending.call.message.metadata.message_id
+        self._pending[message_id] = pending
+        heapq.heappush(self._arrivals, (pending.due_tick, int(message_id)))
+        is_answered = not pending.crashes and pending.seconds < math.inf
+        if self._ahead and is_training(pending.call.message) and is_answered:
+            self._ahead.offer(message_id, pending.call, pending.due_tick)
