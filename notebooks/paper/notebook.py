@@ -6,12 +6,15 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO
 from itertools import islice
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 from IPython.display import display
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+from PIL import Image
 
 import safl
 from paper import report
@@ -29,7 +32,8 @@ from safl.runs.dispatch import check
 PROFILES = ("paper", "quick")
 MOST_ROWS = 25  # of a table on the screen
 _MOST_VALUES, _UNASKED_SECONDS = 1000, 600
-_DPI = 160
+_LAUNCH_SECONDS = 20  # of a run on a real runtime, before its clock starts
+_DPI, _SCREEN_DPI = 160, 105
 
 
 class Notebook:
@@ -41,7 +45,10 @@ class Notebook:
     def __init__(self, name: str, profile: str, train_missing: bool = False) -> None:
         if profile not in PROFILES:
             raise unknown("profile", str(profile), PROFILES)
+        if not isinstance(train_missing, bool):
+            raise SaflError(f"train_missing is True or False, not {train_missing!r}.")
         self.name, self.profile, self._train_missing = name, profile, train_missing
+        self._entries: report.Entries = {}  # its verdicts and findings so far
         options = self._options = Options.from_environment()
         # Only `safl reproduce` may replace the committed figures, and not a reader's edits.
         self._out = ResultsFolder(options.out_folder("drafts" if profile == "paper" else profile))
@@ -101,9 +108,11 @@ class Notebook:
             return False
         if self._options.is_command or self._train_missing:
             return True
-        if not missing.downloads and missing.seconds < _UNASKED_SECONDS:
+        launches = sum(each.runtime != "virtual" for each in missing.experiments)
+        seconds = missing.seconds + _LAUNCH_SECONDS * launches
+        if not missing.downloads and seconds < _UNASKED_SECONDS:
             return True
-        minutes = max(1, round(missing.seconds / 60))
+        minutes = max(1, round(seconds / 60))
         time = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes} min"
         download = "".join(f" and a download of {name}" for name in missing.downloads)
         smaller = ' or profile = "quick" for small runs' * (self.profile == "paper")
@@ -127,7 +136,8 @@ class Notebook:
         self._out.write(f"{stem}.png", png.getvalue())
         self._out.write(f"{stem}.pdf", pdf.getvalue())
         self._out.write(f"{stem}_data.csv", csv := as_csv(numbers))
-        size = {"image/png": {"width": round(105 * figure.get_figwidth())}}
+        self._report({})
+        size = {"image/png": {"width": Image.open(png).width * _SCREEN_DPI // _DPI}}
         display({"image/png": png.getvalue(), "text/plain": csv}, metadata=size, raw=True)
 
     def table(self, name: str, full: pd.DataFrame, shown: pd.DataFrame, caption: str) -> None:
@@ -137,13 +147,14 @@ class Notebook:
         text = f"{as_markdown(shown.head(MOST_ROWS))}\nData: {caption}.{cut}"
         self._out.write(f"{stem}.csv", csv := as_csv(full))
         self._out.write(f"{stem}.md", f"{text} [Full table]({stem}.csv)\n")
+        self._report({})
         linked = f"{text} [Full table]({self._link(f'{stem}.csv')})"
         display({"text/markdown": linked, "text/plain": csv}, raw=True)
 
     def judge(self, evidence: Evidence, *claims: Claim) -> None:
         """Shows the verdicts, which also go into claims.md."""
         verdicts = {claim.id: claim.verdict(evidence, self.name) for claim in claims}
-        report.record(self._out, self.profile, verdicts)
+        self._report(verdicts)
         lines = []
         for key, found in verdicts.items():
             lines += [f"- **Claim {key}: {found['verdict']}.** {found['statement']}"]
@@ -156,12 +167,18 @@ class Notebook:
         """A finding of our own, which also goes into claims.md beside a link to its figure."""
         self.say(text)
         found = {"finding": text, "runs": caption, "figure": f"{self.name}_{shown_in}"}
-        report.record(self._out, self.profile, {title: found})
+        self._report({title: found})
 
     @staticmethod
     def say(text: str) -> None:
         display({"text/markdown": text, "text/plain": " ".join(text.split())}, raw=True)
 
+    def _report(self, entries: report.Entries) -> None:
+        """Any new result outdates what an earlier run of this notebook concluded."""
+        self._entries |= entries
+        report.record(self._out, self.profile, self.name, self._entries)
+
     def _link(self, file: str) -> str:
         """`safl reproduce` saves the notebook one folder below its results."""
-        return f"../{file}" if self._options.is_command else os.path.relpath(self._out.path / file)
+        here = self._out.path / "notebooks" if self._options.is_command else Path.cwd()
+        return quote(Path(os.path.relpath(self._out.path / file, here)).as_posix())

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -26,17 +26,23 @@ class Options:
     def from_environment(cls) -> "Options":
         return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))
 
-    @contextmanager
-    def in_environment(self) -> Iterator[None]:
-        before = os.environ.get(_VARIABLE, "{}")
-        os.environ[_VARIABLE] = json.dumps(asdict(self))
-        try:
-            yield
-        finally:
-            os.environ[_VARIABLE] = before
+    def in_environment(self) -> AbstractContextManager[None]:
+        return variable_set(_VARIABLE, json.dumps(asdict(self)))
 
     def out_folder(self, profile: str) -> Path:
         return Path(self.out or workspace() / "figures" / profile)
 
     def store_folder(self, profile: str) -> Path:
         return Path(self.store or workspace() / "data" / "runs" / profile)
+
+
+@contextmanager
+def variable_set(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

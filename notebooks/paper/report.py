@@ -32,13 +32,18 @@ _PAPERS = (
 _COLUMNS = ["Id", "Claim", "Verdict", "Published", "Ours", "Over seeds", "Shown in", "Runs", "Rule"]
 
 
-def record(folder: ResultsFolder, profile: str, entries: Entries) -> None:
-    """Add verdicts by claim id, or findings by title, to the others', and rewrite claims.md."""
+def record(folder: ResultsFolder, profile: str, notebook: str, entries: Entries) -> None:
+    """Replace a notebook's verdicts (by claim id) and findings (by title) in claims.md."""
     (out := folder.path).mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".claims.lock"):  # two notebooks may run at once
         folder.refuse_if_taken("claims.json")
         file = out / "claims.json"
-        known = (json.loads(file.read_bytes()) if file.exists() else {}) | entries
+        earlier = json.loads(file.read_bytes()) if file.exists() else {}
+        # An entry that names no notebook is of an earlier release, and goes too.
+        known = {
+            key: old for key, old in earlier.items() if old.get("notebook", notebook) != notebook
+        }
+        known |= {key: new | {"notebook": notebook} for key, new in entries.items()}
         folder.write(file.name, json.dumps(known, indent=1, sort_keys=True) + "\n")
         folder.write("claims.md", _page(out, profile, known))
 

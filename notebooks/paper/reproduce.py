@@ -5,15 +5,16 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 import nbformat
 import papermill
+from joblib import Parallel, delayed
 
-from paper.options import Options
+from paper.options import Options, variable_set
 from paper.results_folder import ResultsFolder
 from safl.errors import SaflError, unknown
 from safl.experiments.settings_input import key_values
@@ -25,6 +26,16 @@ TRAINING = ("convergence", "non_iid", "scalability", *_SHARING_NO_RUNS)
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")
 NOTEBOOKS = (*UNTRAINED, *TRAINING, *WALL_CLOCK)
+
+_SIGNPOST = "notebooks/paper.py"
+_SIGNPOST_TEXT = """\
+# Lets the notebooks in this folder import `paper`, the helpers that come with safl.
+from safl.files import resource
+
+__path__ = [str(resource("notebooks/paper"))]
+"""
+
+Parameters = dict[str, Any]
 
 
 def command(parsed: argparse.Namespace) -> None:
@@ -41,74 +52,93 @@ def command(parsed: argparse.Namespace) -> None:
         print("For paper scale, from the runs stored in a clone: make reproduce PROFILE=paper")
 
 
-def reproduce(profile: str, options: Options, names: list[str], parameters: dict[str, Any]) -> Path:
+def reproduce(profile: str, options: Options, names: list[str], parameters: Parameters) -> Path:
     """Run the named notebooks, or all. Returns the folder with their results."""
-    for name in names:
-        if name not in NOTEBOOKS:
-            raise unknown("notebook", name, NOTEBOOKS)
-    sources = {name: resource("notebooks") / f"{name}.ipynb" for name in names or NOTEBOOKS}
-    declared = {name: set(papermill.inspect_notebook(path)) for name, path in sources.items()}
-    known = set().union(*declared.values()) - {"profile"}
-    for name in parameters.keys() - known:  # papermill would only warn
-        raise unknown("notebook parameter", name, known)
-    # An injected cell would overrule a reader's edits, so the notebooks' own is not injected.
-    parameters = parameters | ({} if profile == "paper" else {"profile": profile})
-
-    out = options.out_folder(profile).resolve()
-    folder = ResultsFolder(out)
-    for name in ("claims.json", "claims.md", *(f"notebooks/{each}.ipynb" for each in sources)):
-        folder.refuse_if_taken(name)
+    # None keeps a notebook's own value.
+    given = {
+        name: {key: value for key, value in own.items() if value is not None}
+        for name, own in _by_notebook(names or NOTEBOOKS, parameters).items()
+    }
+    is_changed = any(given.values())
+    if profile != "paper":  # an injected cell would overrule a reader's edits of the saved copy
+        given = {name: own | {"profile": profile} for name, own in given.items()}
+    folder = ResultsFolder(options.out_folder(profile).resolve())
+    for file in ("claims.json", "claims.md", _SIGNPOST, *map(_saved, given)):
+        folder.refuse_if_taken(file)
     check_device(options.device)
-    given = {n: {k: v for k, v in parameters.items() if k in declared[n]} for n in sources}
-    if len(sources) > 1 and parameters.keys() - {"profile"}:
-        for name, source in sources.items():
-            _check(source, given[name])
+    if is_changed and len(given) > 1:
+        for name, own in given.items():
+            _check(name, own)
+    folder.write(_SIGNPOST, _SIGNPOST_TEXT)
     for talkative in ("papermill", "asyncio"):  # the latter prints a traceback after Ctrl-C
         logging.getLogger(talkative).setLevel(logging.CRITICAL)
 
-    def run_each(group: tuple[str, ...], aloud: bool = True) -> None:
-        for name in filter(sources.__contains__, group):
-            started = time.monotonic()
-            if aloud:
-                print(f"{name} ...", flush=True)
-            executed = _execute(sources[name], given[name], aloud)
-            folder.write(f"notebooks/{name}.ipynb", executed)
-            done = f"{name}: done in {time.monotonic() - started:.0f} s"
-            print(f"\r{done:79}", flush=True)  # over any progress bar
-
     # A training notebook leaves a core free while it starts and draws, and the others fill that.
     # Wall-clock ones have the machine to themselves.
-    only_draws = profile == "paper" and not (parameters or options.fresh_since)
-    quiet = UNTRAINED + _SHARING_NO_RUNS * (only_draws and options.store_folder(profile).exists())
-    loud = tuple(name for name in TRAINING if name not in quiet)
-    # A wheel's notebooks import `paper` from where they were installed.
-    paths = [str(resource("notebooks")), *filter(None, [os.environ.get("PYTHONPATH")])]
-    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-    with replace(options, out=str(out), is_command=True).in_environment():
-        if sources.keys().isdisjoint(loud):
-            run_each(quiet)
-        else:
-            with ThreadPool(1) as pool:
-                beside = pool.apply_async(run_each, (quiet, False))
-                run_each(loud)
-                beside.get()
-        run_each(WALL_CLOCK)
-    return out
+    only_draws = profile == "paper" and not (is_changed or options.fresh_since)
+    light = UNTRAINED + _SHARING_NO_RUNS * (only_draws and options.store_folder(profile).exists())
+    heavy = [name for name in TRAINING if name not in light]
+    lanes = [{name: given[name] for name in lane if name in given} for lane in (heavy, light)]
+    paths = filter(None, [str(resource("notebooks")), os.environ.get("PYTHONPATH")])
+    with (
+        variable_set("PYTHONPATH", os.pathsep.join(paths)),  # kernels import `paper` from there
+        replace(options, out=str(folder.path), is_command=True).in_environment(),
+    ):
+        Parallel(2 if all(lanes) else 1, prefer="threads")(
+            delayed(_run_each)(lane, folder, aloud=lane is lanes[0] or not lanes[0])
+            for lane in lanes
+        )
+        _run_each({name: given[name] for name in WALL_CLOCK if name in given}, folder, aloud=True)
+    return folder.path
 
 
-def _check(source: Path, parameters: dict[str, Any]) -> None:
+def _by_notebook(names: Sequence[str], parameters: Parameters) -> dict[str, Parameters]:
+    """Each notebook gets the parameters that it declares."""
+    for name in names:
+        if name not in NOTEBOOKS:
+            raise unknown("notebook", name, NOTEBOOKS)
+    declared = {name: set(papermill.inspect_notebook(_source(name))) for name in names}
+    known = set().union(*declared.values()) - {"profile"}
+    for key in parameters.keys() - known:  # papermill would only warn
+        raise unknown("notebook parameter", key, known)
+    return {
+        name: {key: value for key, value in parameters.items() if key in keys}
+        for name, keys in declared.items()
+    }
+
+
+def _source(name: str) -> Path:
+    return resource("notebooks") / f"{name}.ipynb"
+
+
+def _saved(name: str) -> str:
+    return f"notebooks/{name}.ipynb"
+
+
+def _check(name: str, parameters: Parameters) -> None:
     """Runs the cells tagged `plan` here, so that a bad parameter stops all before any training."""
-    names: dict[str, Any] = {}
+    variables: dict[str, Any] = {"__name__": "__main__"}
     try:
-        for cell in nbformat.read(source, 4).cells:
+        for cell in nbformat.read(_source(name), 4).cells:
             if tags := {"parameters", "plan"} & set(cell.metadata.get("tags", ())):
-                exec(cell.source, names)
-                names |= parameters if "parameters" in tags else {}
+                exec(cell.source, variables)
+                variables |= parameters if "parameters" in tags else {}
     except SaflError as error:
-        raise SaflError(f"{source.stem}: {error}") from None
+        raise SaflError(f"{name}: {error}") from None
 
 
-def _execute(source: Path, parameters: dict[str, Any], aloud: bool) -> str:
+def _run_each(notebooks: dict[str, Parameters], folder: ResultsFolder, aloud: bool) -> None:
+    """Only those that run `aloud` show their progress bars."""
+    for name, parameters in notebooks.items():
+        started = time.monotonic()
+        if aloud:
+            print(f"{name} ...", flush=True)
+        folder.write(_saved(name), _execute(_source(name), parameters, aloud))
+        done = f"{name}: done in {time.monotonic() - started:.0f} s"
+        print(f"\r{done:79}", flush=True)  # over any progress bar
+
+
+def _execute(source: Path, parameters: Parameters, aloud: bool) -> str:
     try:
         notebook = papermill.execute_notebook(
             source,
