@@ -9,8 +9,8 @@ from safl.privacy import turn_off_telemetry
 turn_off_telemetry()
 
 if TYPE_CHECKING:
-    from safl.analysis.metrics import Runs as Runs
     from safl.analysis.replay import replay as replay
+    from safl.analysis.runs import Runs as Runs
     from safl.errors import SaflError as SaflError
     from safl.experiments.experiment import Experiment as Experiment
     from safl.fleet import Fleet as Fleet
@@ -65,7 +65,7 @@ _MODULES = {
     "Levelled": "strategies.levelled",
     "Local": "strategies.local",
     "Run": "store.record",
-    "Runs": "analysis.metrics",
+    "Runs": "analysis.runs",
     "SAFA": "strategies.safa",
     "SaflError": "errors",
     "SemiAsync": "strategies.semiasync",

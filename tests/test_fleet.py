@@ -4,7 +4,7 @@ from flwr.clientapp import ClientApp
 from safl.studies.profiles import ARTICLE, PREPRINT
 
 import safl
-from safl.analysis.metrics import Runs
+from safl.analysis.runs import Runs
 from safl.fleet.emulation import TIMING_RECORD
 from safl.fleet.speeds import build_fleet
 from safl.flower_internals import claim_server_identity

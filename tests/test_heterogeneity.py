@@ -10,7 +10,7 @@ from scipy import stats
 
 import safl
 from safl.analysis.heterogeneity import arrival_laws
-from safl.analysis.metrics import Runs
+from safl.analysis.runs import Runs
 from safl.fleet.speeds import build_fleet, client_rates
 from safl.learning.splits import shards
 from tests.helpers import grid_of, model, reply_with

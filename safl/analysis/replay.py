@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from safl.analysis.metrics import Runs
+from safl.analysis.runs import Runs
 from safl.experiments.experiment import Experiment
 from safl.fleet.file import parse_fleet
 from safl.runs.runner import run as run_one

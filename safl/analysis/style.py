@@ -1,6 +1,5 @@
 """One look for every figure: colour-blind safe, sized for a page, with units on the axes."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,8 +7,6 @@ from typing import Any, NamedTuple
 import matplotlib as mpl
 import pandas as pd
 import seaborn as sns
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 LABELS = {
@@ -33,6 +30,7 @@ LABELS = {
 }
 SPLITS = {"iid": "IID", "dirichlet": "Dirichlet", "gaussian": "Gaussian"}
 COLOURS = sns.color_palette("colorblind")
+_MOST_DIFFERENT = (0, 1, 2, 4, 9, 3, 7)  # of those
 
 
 class Plot(NamedTuple):
@@ -47,44 +45,15 @@ def paper_style() -> Iterator[None]:
         yield
 
 
-def panels(
-    count: int, columns: int = 3, size: tuple[float, float] = (2.9, 2.6), **sharing: Any
-) -> tuple[Figure, list[Axes]]:
-    columns = min(columns, 2 if (count, columns) == (4, 3) else count)
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(size[0] * columns + 1.1, size[1] * rows), layout="constrained")
-    FigureCanvasAgg(figure)
-    axes = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
-    for unused in axes[count:]:
-        unused.remove()
-    return figure, axes[:count]
+def colours_for(names: Iterable[str]) -> dict[str, Any]:
+    """A clearly different colour for each name. Too many for that go from dark to light."""
+    names = list(dict.fromkeys(names))
+    if len(names) <= len(_MOST_DIFFERENT):
+        return {name: COLOURS[i] for name, i in zip(names, _MOST_DIFFERENT, strict=False)}
+    return dict(zip(names, sns.color_palette("viridis", len(names)), strict=True))
 
 
-def label_rows(axes: list[Axes], label: str) -> None:
-    for panel in axes:
-        if (place := panel.get_subplotspec()) and place.is_first_col():
-            panel.set_ylabel(label)
-
-
-def log_if_wide(axes: list[Axes], values: pd.Series) -> None:
-    """Otherwise a loss that falls tenfold hides where its curves end."""
-    if values.max() > 10 * values.min() > 0:
-        for panel in axes:
-            panel.set_yscale("log")
-
-
-def ordered_colours(names: Iterable[str]) -> dict[str, Any]:
-    """Dark to light in the order given, as M and the slow count are ordered. FedAvg is black."""
-    ordered = [name for name in dict.fromkeys(names) if name != "FedAvg"]
-    steps = [0.08 + 0.7 * index / max(len(ordered) - 1, 1) for index in range(len(ordered))]
-    return dict(zip(ordered, mpl.colormaps["viridis"](steps), strict=True)) | {"FedAvg": "black"}
-
-
-def shared_legend(figure: Figure, axes: list[Axes]) -> None:
-    entries: dict[str, Any] = {}
-    for panel in axes:
-        handles, labels = panel.get_legend_handles_labels()
-        entries |= dict(zip(labels, handles, strict=True))
-        if own_legend := panel.get_legend():
-            own_legend.remove()
-    figure.legend(entries.values(), entries, loc="outside right center", frameon=False)
+def full_names(table: pd.DataFrame) -> pd.Series:
+    """Each row's `strategy`, with its name before a bare M: "FedSaSync, M = 16"."""
+    is_bare = table["strategy"].str.startswith("M = ")
+    return table["strategy"].mask(is_bare, table["name"] + ", " + table["strategy"])

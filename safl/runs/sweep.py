@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safl.analysis.metrics import Runs
+from safl.analysis.runs import Runs
 from safl.errors import SaflError
 from safl.experiments.experiment import Experiment
 from safl.experiments.unused import refuse_unused

@@ -2,11 +2,11 @@ import math
 
 import pandas as pd
 import pytest
-from safl.studies.tables import article_summary
 
 import safl
+from paper.published import article_summary
+from safl import Runs
 from safl.analysis.metrics import (
-    Runs,
     accuracy_at,
     by_client,
     in_force,

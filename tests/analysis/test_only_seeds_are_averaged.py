@@ -1,8 +1,9 @@
 import pytest
 
 import safl
+from safl import Runs
 from safl.analysis import heterogeneity, plots
-from safl.analysis.metrics import Runs, over_seeds
+from safl.analysis.metrics import over_seeds
 
 BASE = safl.Experiment(train=False, num_clients=4, number_slow=1, num_server_rounds=4)
 
@@ -15,15 +16,8 @@ def runs():
     return found
 
 
-@pytest.mark.parametrize(
-    "draw",
-    [
-        heterogeneity.over_time,
-        lambda runs: plots.curves(runs, "accuracy"),
-    ],
-)
-def test_each_setting_has_its_own_line(runs, draw):
-    figure = draw(runs).figure
+def test_each_setting_has_its_own_line(runs):
+    figure = heterogeneity.over_time(runs).figure
     ends = [line.get_ydata()[-1] for line in figure.axes[0].lines if len(line.get_ydata())]
     assert ends == pytest.approx([0.2, 0.9])
     labels = [text.get_text() for text in figure.legends[0].get_texts()]

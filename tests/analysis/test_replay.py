@@ -4,7 +4,7 @@ from safl.studies.text import as_csv, as_markdown
 
 import safl
 from safl.analysis import advice, replay
-from safl.analysis.metrics import Runs
+from safl.analysis.runs import Runs
 
 BASE = safl.Experiment(
     train=False,

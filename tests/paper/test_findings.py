@@ -2,7 +2,7 @@ from safl.studies import findings
 from safl.studies.profiles import PROFILES
 
 import safl
-from safl.analysis.metrics import Runs
+from safl.analysis.runs import Runs
 from safl.runs.sweep import run_all
 
 
