@@ -1,10 +1,7 @@
-import pandas as pd
 import pytest
-from safl.studies.text import as_csv, as_markdown
 
 import safl
-from safl.analysis import advice, replay
-from safl.analysis.runs import Runs
+from safl.analysis import advice
 
 BASE = safl.Experiment(
     train=False,
@@ -29,21 +26,6 @@ def test_a_node_that_polls_makes_its_tasks_wait():
     run = safl.run(safl.Experiment(train=False, name="FedAvg", num_server_rounds=2, **fleet))
     # Round 2 starts at 5 s. Client 0 has looked at 4 s and looks at 7 s; client 1 looks at 8 s.
     assert run.updates["arrived_at"].tolist() == [1, 5, 8, 13]
-
-
-def test_delays_seen_through_polling_nodes_and_transport_predict_another_m():
-    def real(degree):
-        run = safl.run(
-            BASE.replace(semiasync_deg=degree, node_poll_seconds=3, evaluation_seconds=0)
-        )
-        run.updates["duration"] -= 0.7  # the client does not see its transport
-        run.updates["earliest_at"] = run.updates["arrived_at"] - 0.05  # a real server skips no poll
-        return run
-
-    table = replay.fidelity(Runs([real(4), real(6)])).set_index(["strategy", "source"])
-    assert table["verdict"].dropna().tolist() == ["within"] * 4
-    assert table.loc[("M = 6", "prediction"), "delays_of"] == "M = 4"
-    assert table["error_pct"].abs().max() < 3
 
 
 def test_a_replay_of_polling_nodes_does_not_drift_from_the_run():
@@ -76,9 +58,3 @@ def test_the_recommended_m_is_the_number_of_fast_clients(tmp_path):
 
     file.write_text("client,seconds\n0,1\n1,1\n2,1.05\n")
     assert advice.recommend(advice.try_every_degree(file))[0] == 3
-
-
-def test_client_names_stay_text():
-    table = pd.DataFrame({"name": ["=cmd()", "<b>a|b</b>"], "seconds": [-1.5, 2]})
-    assert as_csv(table) == "name,seconds\n'=cmd(),-1.5\n<b>a|b</b>,2\n"
-    assert r"\<b\>a\|b\</b\>" in as_markdown(table)

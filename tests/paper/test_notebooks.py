@@ -1,37 +1,157 @@
+"""The base that notebooks share, and `safl reproduce`."""
+
+import json
+import os
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import nbformat
 import pandas as pd
 import papermill
 import pytest
-from safl.studies.study import Study
 
 import safl
+from paper import reproduce
+from paper.claims import Evidence, NotTested, claim
+from paper.notebook import Notebook
 from paper.options import Options
-from paper.reproduce import NOTEBOOKS
 from paper.results_folder import ResultsFolder
+from paper.text import as_csv, as_markdown
 from safl.cli import main
 from safl.files import resource
 from tests.nbval_numbers import differences
 
-FOLDER = resource("notebooks")
+TABLE = pd.DataFrame({"seconds": [1.5, 2]})
 
 
-def test_reproduce_runs_every_notebook():
-    assert {path.stem for path in FOLDER.glob("*.ipynb")} == set(NOTEBOOKS)
+@pytest.fixture
+def shown(tmp_path, monkeypatch):
+    """What notebooks display, in a reader's session whose files go to `tmp_path`."""
+    monkeypatch.setattr("paper.options.workspace", lambda: tmp_path)
+    monkeypatch.setattr("paper.notebook.display", lambda data, **_: outputs.append(data))
+    with Options().in_environment():
+        yield (outputs := [])
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_a_notebook_is_committed_executed_and_papermill_sees_its_parameters(name):
-    path = FOLDER / f"{name}.ipynb"
-    code = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    assert all(cell.execution_count for cell in code)  # nbval compares nothing in an unrun cell
-    assert not any("injected-parameters" in cell.metadata.get("tags", []) for cell in code)
-    assigned = {}
-    exec(code[0].source, {}, assigned)
-    assert assigned["profile"] == "paper"
-    assert papermill.inspect_notebook(path).keys() == assigned.keys()
+@claim("2b", "It is quick.", published="30 s", shown_in="times")
+def quick_enough(means):
+    """It takes
+    under 33 s."""
+    if (seconds := means["seconds"]).isna().all():
+        raise NotTested("It has no time.")
+    return seconds.max() < 33, f"{seconds.max():g} s", {"seconds": seconds}
+
+
+def evidence_of(*seconds):
+    table = pd.DataFrame({"seconds": seconds}, dtype=float)
+    return Evidence(table.agg(["mean"]), [table.loc[[seed]] for seed in table.index], "some seeds")
+
+
+def test_a_parameter_follows_the_profile_and_may_be_one_value_or_many():
+    notebook = Notebook("mine", "quick")
+    assert notebook.values(degrees={"paper": [8], "quick": [4, 2, 4]}) == [4, 2]
+    assert notebook.values(degrees=3) == notebook.values(degrees="range(3, 4)") == [3]
+    assert notebook.run_ids({"paper": 5, "quick": 2}) == range(1, 3)
+    assert notebook.changes({"Local-Epochs": 2}) == {"local_epochs": 2}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda notebook: notebook.run_ids(0), "seeds is how many"),
+        (lambda notebook: notebook.run_ids([1, 2]), "seeds is how many"),
+        (lambda notebook: notebook.values(degrees=[]), "degrees needs from 1"),
+        (lambda notebook: notebook.values(degrees=range(10**12)), "degrees needs from 1"),
+        (lambda notebook: notebook.changes("x"), "settings must be like"),
+        (lambda notebook: notebook.changes({"name": "FedAvg"}, ["name"]), "sets name itself"),
+        (lambda notebook: Notebook("mine", "quik"), "Did you mean 'quick'"),
+        (lambda notebook: Notebook("mine", "quick", "no"), "True or False"),
+    ],
+)
+def test_a_bad_parameter_is_refused(mistake, message):
+    with pytest.raises(safl.SaflError, match=message):
+        mistake(Notebook("mine", "quick"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_server_rounds": 1}, "a download of uoft-cs/cifar10, so set train_missing = True"),
+        ({"train": False, "runtime": "ray", "fast_compute_seconds": 200}, r"about \d.\d hours"),
+    ],
+)
+def test_nothing_long_or_downloaded_starts_unasked(settings, message, shown, tmp_path, monkeypatch):
+    monkeypatch.setenv("SAFL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("safl.runs.training.play_all", None)  # whatever happens, nothing runs
+    with pytest.raises(safl.SaflError, match=message):
+        safl.sweep(safl.Experiment(**settings), store=Notebook("mine", "paper").store)
+
+
+def test_a_readers_results_go_to_drafts_and_are_linked(shown, tmp_path, monkeypatch):
+    (tmp_path / "notebooks").mkdir()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    Notebook("my copy", "paper").table("times", TABLE, TABLE.head(1), "no data")
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["drafts"]
+    link = shown[0]["text/markdown"].partition("[Full table](")[2].removesuffix(")")
+    assert link == "../figures/drafts/my%20copy_times.csv"
+    assert pd.read_csv(unquote(link)).equals(TABLE)
+
+
+def test_an_interval_is_over_the_seeds_that_can_test_the_claim():
+    found = quick_enough.verdict(evidence_of(30, 32, 34, None), "mine")
+    assert (found["verdict"], found["rule"]) == ("holds", "It takes under 33 s.")
+    assert found["seeds"] == "seconds 32.0 [27.0, 37.0]. True on 2 of 3 seeds."  # 4.303 × 2 / √3
+    found = quick_enough.verdict(evidence_of(34), "mine")
+    assert (found["verdict"], found["seeds"]) == ("fails", "One seed, so no interval.")
+    assert quick_enough.verdict(evidence_of(None), "mine")["verdict"] == "not tested"
+
+
+def test_the_report_has_what_each_notebook_last_concluded(shown, tmp_path):
+    (out := tmp_path / "figures/quick").mkdir(parents=True)
+    released = {"1": {"verdict": "holds"}, "Old": {"finding": "", "runs": "", "figure": ""}}
+    (out / "claims.json").write_text(json.dumps(released))
+    Notebook("other", "quick").conclude("Theirs", "It stays.", "times", "1 seed")
+    notebook = Notebook("mine", "quick")
+    notebook.conclude("Ours", "It goes.", "times", "1 seed")
+    notebook.judge(evidence_of(34), quick_enough)
+    notebook.table("times", TABLE, TABLE, "no data")
+    assert json.loads((out / "claims.json").read_text()).keys() == {"Theirs", "Ours", "2b"}
+    report = (out / "claims.md").read_text()
+    for part in ("Holds: 0, fails: 1", "[table](mine_times.md)", "- 2b: some seeds.", "under 33 s"):
+        assert part in report
+
+    Notebook("mine", "quick").table("times", TABLE, TABLE, "no data")
+    assert json.loads((out / "claims.json").read_text()).keys() == {"Theirs"}
+
+
+def test_client_names_stay_text():
+    table = pd.DataFrame({"name": ["=cmd()", "<b>a|b</b>"], "seconds": [-1.5, 2]})
+    assert as_csv(table) == "name,seconds\n'=cmd(),-1.5\n<b>a|b</b>,2\n"
+    assert r"\<b\>a\|b\</b\>" in as_markdown(table)
+    row = as_markdown(pd.DataFrame({"name": ["007"], 8: ["0.50"], "seconds": [12345.6]}))
+    assert row.splitlines()[2].replace(" ", "") == "|007|0.50|12346|"
+
+
+def test_null_keeps_a_notebooks_own_value_and_the_environment_is_restored(tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr(reproduce, "_execute", lambda _, own, aloud: given.append(own) or "")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    before = dict(os.environ)
+    assert main(["reproduce", "fidelity", "degrees=null", "seeds=2", "--out", str(tmp_path)]) == 0
+    assert given == [{"seeds": 2, "profile": "quick"}]
+    assert dict(os.environ) == before
+
+
+def test_saved_notebooks_find_their_helpers_without_a_checkout_on_the_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(reproduce, "_execute", lambda *_: "")
+    assert main(["reproduce", "tour", "--out", str(tmp_path)]) == 0
+    code = f"""
+import sys
+sys.path = [path for path in sys.path if path != {str(resource("notebooks"))!r}]
+from paper import options
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path / "notebooks", check=True)
 
 
 def test_parameters_reach_the_figures(tmp_path, capsys):
@@ -87,23 +207,15 @@ def test_numbers_may_differ_only_in_their_last_digit():
     assert differences("It holds.", "It fails.")
 
 
-def test_a_readers_edits_leave_the_committed_figures_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("paper.options.workspace", lambda: tmp_path)
-    runs = safl.sweep(safl.Experiment(train=False, num_server_rounds=2), store=None)
-    Study("tour", "paper").table("rounds", lambda runs: runs.rounds, runs)
-    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["drafts"]
-
-
 def test_nbval_fails_when_one_stored_accuracy_changes(tmp_path):
     source = f"""
 import safl
-from safl.analysis import plots
+from paper.notebook import Notebook
 from paper.options import Options
-from safl.studies.study import Study
 experiment = safl.Experiment(dataset_name="mnist-5k", num_server_rounds=3)
 runs = safl.sweep(experiment, store={str(tmp_path)!r})
 with Options(out={str(tmp_path)!r}).in_environment():
-    Study("small", "quick").figure("accuracy", plots.curves, runs, "accuracy")
+    Notebook("small", "quick").table("accuracy", runs.rounds, runs.rounds, runs.caption)
 """
     path = tmp_path / "small.ipynb"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
