@@ -17,6 +17,8 @@ from paper.options import Options
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item):
     """A notebook's kernel starts here. A run that is missing must fail it, and not be trained."""
+    if not isinstance(item, IPyNbCell):
+        return (yield)
     with Options(stored_only=True).in_environment():
         return (yield)
 

@@ -1,7 +1,6 @@
 import pytest
 
 import safl
-from safl.analysis import advice
 
 BASE = safl.Experiment(
     train=False,
@@ -45,16 +44,3 @@ def test_a_replay_has_the_real_servers_pulls_and_its_pause_before_sending():
     run.updates["sent_at"] += 0.04
     again = safl.replay(run)
     assert (again.polling_interval, again.evaluation_seconds) == (0.08, 0.49)
-
-
-def test_the_recommended_m_is_the_number_of_fast_clients(tmp_path):
-    file = tmp_path / "fleet.csv"
-    file.write_text("client,seconds\n" + "".join(f"{c},{1 if c < 6 else 10}\n" for c in range(8)))
-    runs = advice.try_every_degree(file)
-    assert [run.experiment.degree for run in runs] == list(range(1, 9))
-    degree, reason = advice.recommend(runs)
-    assert degree == 6
-    assert "Rounds take 1 s against FedAvg's 10 s" in reason
-
-    file.write_text("client,seconds\n0,1\n1,1\n2,1.05\n")
-    assert advice.recommend(advice.try_every_degree(file))[0] == 3

@@ -29,9 +29,10 @@ TABLE = pd.DataFrame({"seconds": [1.5, 2]})
 def shown(tmp_path, monkeypatch):
     """What notebooks display, in a reader's session whose files go to `tmp_path`."""
     monkeypatch.setattr("paper.options.workspace", lambda: tmp_path)
+    monkeypatch.setattr("paper.results_folder.workspace", lambda: tmp_path)
+    outputs = []
     monkeypatch.setattr("paper.notebook.display", lambda data, **_: outputs.append(data))
-    with Options().in_environment():
-        yield (outputs := [])
+    return outputs
 
 
 @claim("2b", "It is quick.", published="30 s", shown_in="times")
