@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from safl.learning.rewriting import faster as faster
     from safl.partitioners import DirichletPartitioner as DirichletPartitioner
     from safl.partitioners import IidPartitioner as IidPartitioner
+    from safl.runs.outcomes import outcomes as outcomes
     from safl.runs.runner import run as run
     from safl.runs.sweep import combinations as combinations
     from safl.runs.sweep import estimate as estimate
@@ -76,6 +77,7 @@ _MODULES = {
     "estimate": "runs.sweep",
     "delay_mod": "fleet.emulation",
     "faster": "learning.rewriting",
+    "outcomes": "runs.outcomes",
     "own_data": "learning.own_data",
     "replay": "analysis.replay",
     "run": "runs.runner",
