@@ -9,13 +9,15 @@ of our 20 shard draws, plus 1%, of their mean.
 
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from safl.store.store import Store
-from safl.studies.safa.design import AUTHORS, TASKS, SafaDesign
-from safl.studies.safa.outcomes import RECIPE
+import safl
+from safl.files import resource
+
+sys.path.insert(0, str(resource("notebooks")))
+
+from paper import safa
 
 DRAWS, REQUIRED_SHARE = 20, 0.85
 PROTOCOLS = ("SAFA", "FedAvg", "FedCS")
@@ -24,18 +26,18 @@ METRICS = {"round_length": "round_seconds", "t_dist": "distribution_seconds"}
 CELL = ["task", "protocol", "crash_prob", "fraction"]
 
 
+def grid(folder, task):
+    file = folder / f"clients_perf_{safa.TASKS[task].settings['num_clients']}.csv"
+    base = safa.task(task, pd.read_csv(file)["batches_per_second"].tolist(), train=False)
+    fractions = (0.1, 0.3, 0.5, 0.7, 1.0)
+    return [safa.protocol(base, name, fraction) for name in PROTOCOLS for fraction in fractions]
+
+
 def hits(folder):
-    speeds = {
-        number: pd.read_csv(folder / f"clients_perf_{task.settings['num_clients']}.csv")
-        .pop("batches_per_second")
-        .tolist()
-        for number, task in TASKS.items()
-    }
-    draws = dict.fromkeys(TASKS, DRAWS)
-    design = SafaDesign(draws, protocols=PROTOCOLS, accountings=[AUTHORS], speeds=speeds)
-    with TemporaryDirectory() as scratch:
-        (runs,) = RECIPE.collect([design], Store(Path(scratch)))
-    ours = runs.table.melt(CELL, list(METRICS.values()), "metric", "ours")
+    cells = [each for task in safa.TASKS for each in grid(folder, task)]
+    axes = {"crash_prob": (0.1, 0.3, 0.5, 0.7), "run_id": range(1, DRAWS + 1)}
+    runs = safa.labelled(authors=safl.outcomes(cells, keep=safa.AS_THE_AUTHORS, store=None, **axes))
+    ours = runs.melt(CELL, list(METRICS.values()), "metric", "ours")
     ours = ours.groupby([*CELL, "metric"])["ours"].agg(["mean", "std"]).reset_index()
     published = pd.read_csv(folder / "safa.csv")
     published["task"] = published["task"].map(TASK_NUMBERS)

@@ -4,23 +4,29 @@ Times must be the same. Rounding differs between processors and grows as a model
 learnt need only be close.
 """
 
+import argparse
+import json
 import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from safl.studies.profiles import PROFILES, recipe_for
 
+import safl
+from paper import leaderboard, safa
+from paper.options import Options
+from safl import Experiment, Run
 from safl.errors import SaflError, unknown
-from safl.experiments.experiment import Experiment
+from safl.experiments.cost import run_size
+from safl.learning.catalog import CIFAR10
 from safl.learning.data import load_data
-from safl.runs.dispatch import examples_of_work
-from safl.runs.runner import run
+from safl.runs.outcomes import Keeper
+from safl.store import outcome_file
 from safl.store.outcome_file import Outcome
-from safl.store.record import Run
-from safl.store.store import Store
 
 STUDIES = (
     *("preprint", "non_iid", "fedprox", "scale", "heterogeneity"),
@@ -69,27 +75,74 @@ class Comparison:
         return "\n".join(lines)
 
 
-def choose(store: Store, studies: list[str], draw: int) -> tuple[str, Experiment, Any]:
-    """A random study, one of its cheap stored runs, and a function that compares that."""
+class Record(NamedTuple):
+    study: str
+    settings: dict[str, Any]
+    compare: Callable[[Experiment], Comparison]
+
+
+def command(parsed: argparse.Namespace) -> None:
+    draw = parsed.draw or random.randint(1, 999_999)
+    store = safl.Store(Options(store=parsed.store).store_folder("paper"))
+    studies = [word.lower().replace("-", "_") for word in parsed.words]
+    record, experiment = choose(store.root, studies, draw)
+    name = store.folder(experiment).name
+    print(f"Draw {draw}: retraining {name}, of {record.study}.", flush=True)
+    print(comparison := record.compare(experiment))
+    if not comparison.agrees:
+        raise SaflError("The retrained run does not agree with the stored one.")
+    print("They agree.")
+
+
+def choose(root: Path, studies: list[str], draw: int) -> tuple[Record, Experiment]:
+    """A random study, and one of its cheap stored runs."""
     for name in set(studies) - {*STUDIES}:
         raise unknown("study", name, STUDIES)
-    rng, designs = random.Random(draw), PROFILES["paper"]()
+    rng, records = random.Random(draw), [*_whole_runs(root), *_outcomes(root)]
     for name in rng.sample(studies or STUDIES, len(studies or STUDIES)):
-        design, recipe = designs[name], recipe_for(designs[name])
-        cells = design.cells() if recipe else design.experiments()
-        for cell in rng.sample(cells, len(cells)):
-            experiment = cell.experiment if recipe else cell
-            if examples_of_work(experiment) > _MOST_EXAMPLES:
+        among = [each for each in records if each.study == name and each.settings["train"]]
+        for record in rng.sample(among, len(among)):
+            experiment = Experiment.from_settings(record.settings)
+            # A record may name code to import, and a store is not trusted that far.
+            if not experiment.own_code and run_size(experiment) <= _MOST_EXAMPLES:
+                return record, experiment
+    raise SaflError(f"{root} has no such run. Use a clone of safl, or give --store.")
+
+
+def _whole_runs(root: Path) -> Iterator[Record]:
+    for file in sorted(root.glob("[!.]*/config.json")):
+        try:
+            settings = json.loads(file.read_bytes())
+            if settings["runtime"] == "virtual":
+                yield Record(_study_of(settings), settings, partial(_whole, file.parent))
+        except (ValueError, KeyError, TypeError) as error:
+            raise SaflError(f"{file} is damaged: {error}") from None
+
+
+def _study_of(settings: dict[str, Any]) -> str:
+    """The article's grid counts as non_iid, which includes it."""
+    by_name = {"AFL-Sim": "heterogeneity", "FedProxSaSync": "fedprox"}
+    by_size = {10: "preprint", 100: "scale"}
+    return by_name.get(settings["name"]) or by_size.get(settings["num-clients"], "non_iid")
+
+
+def _outcomes(root: Path) -> Iterator[Record]:
+    for file in [*sorted(root.glob("leaderboard/*.jsonl")), *sorted(root.glob("safa/*.jsonl"))]:
+        for outcome in outcome_file.read(file).values():
+            if not (settings := outcome.settings):  # it is damaged, or of format 1
                 continue
-            if recipe and (stored := recipe.stored(cell, store)):
-                return name, experiment, partial(_outcome, stored, recipe.play, cell)
-            if not recipe and store.folder(experiment).is_dir():
-                return name, experiment, partial(_whole, Run.load(store.folder(experiment)), cell)
-    raise SaflError(f"{store.root} has no such run. Use a clone of safl, or give --store.")
+            if file.parent.name == "leaderboard":
+                keeper = leaderboard.CURVES
+                study = "headline" if settings["dataset-name"] == CIFAR10 else "leaderboard"
+            else:
+                keeper = safa.AS_THE_AUTHORS if safa.AUTHORS in file.name else safa.ON_THE_LOOP
+                is_usual = settings["lag-tolerance"] in (None, safa.LAG_TOLERANCE)
+                study = "safa_training" if is_usual else "safa_lag"
+            yield Record(study, settings, partial(_outcome, outcome, keeper))
 
 
-def _whole(stored: Run, experiment: Experiment) -> Comparison:
-    again = run(experiment.as_recorded())
+def _whole(folder: Path, experiment: Experiment) -> Comparison:
+    stored, again = Run.load(folder), safl.run(experiment)
     curves = (
         {name: each.rounds[name].dropna() for name in ("accuracy", "loss")}
         for each in (stored, again)
@@ -98,14 +151,14 @@ def _whole(stored: Run, experiment: Experiment) -> Comparison:
     return _compared(experiment, stored.provenance, same_times, *curves)
 
 
-def _outcome(outcome: Outcome, play: Any, cell: Any) -> Comparison:
-    stored, origin, again = outcome.kept, outcome.provenance, play(cell)
+def _outcome(outcome: Outcome, keeper: Keeper, experiment: Experiment) -> Comparison:
+    stored, again = outcome.kept, keeper.play(experiment, load_data(experiment.dataset_name))
     same_times = all(stored.get(key) == again[key] for key in again.keys() - {*_LEARNT, *_UNSTEADY})
     curves = (
         {name: np.atleast_1d(each[key]) for key, name in _LEARNT.items() if key in each}
         for each in (stored, again)
     )
-    return _compared(cell.experiment, origin, same_times, *curves)
+    return _compared(experiment, outcome.provenance, same_times, *curves)
 
 
 def _compared(

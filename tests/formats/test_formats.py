@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 from flwr.serverapp.strategy import FedAvgM
-from safl.studies.safa.design import REAL, SafaDesign
-from safl.studies.safa.outcomes import RECIPE
 
 import safl
+from paper import safa
 from safl.store.store import Store
 from tests.helpers import grid_of, model
 
@@ -91,15 +90,16 @@ def test_a_stored_run_is_current_unless_it_is_cut_short(folder, tmp_path):
 
 
 def test_outcomes_are_current_and_gain_a_seed_unless_a_default_has_changed(tmp_path, monkeypatch):
-    def design(seeds):
-        short = {"num_server_rounds": 5}
-        return SafaDesign({1: seeds}, [0.3], [0.5], [5], ["SAFA"], [REAL], True, changes=short)
+    def collect(play):
+        store = Store(folder, precious=True, may_train=lambda missing: play)
+        return safl.outcomes(cell, keep=safa.ON_THE_LOOP, store=store, run_id=[1, 2, 3])
 
-    store = Store(shutil.copytree(HERE / "store-3", tmp_path / "copy"), precious=True)
-    (old,), (more,) = (RECIPE.collect([design(3)], store, play) for play in (False, True))
+    cell = safa.protocol(safa.task(1, crash_prob=0.3, num_server_rounds=5), "SAFA", 0.5)
+    folder = shutil.copytree(HERE / "store-3", tmp_path / "copy")
+    old, more = collect(play=False), collect(play=True)
     assert (len(old), len(more)) == (2, 3)
-    assert RECIPE.collect([design(3)], store, play=False)[0].table[:2].equals(old.table)
+    assert collect(play=False)[:2].equals(old)
     safl.store.outcome_file._read.cache_clear()
     monkeypatch.setitem(safl.experiments.experiment.PLAIN_DEFAULTS, "batch-size", 64)
     with pytest.raises(safl.SaflError, match="default setting"):
-        RECIPE.collect([design(3)], store, play=False)
+        collect(play=False)
