@@ -2,6 +2,7 @@
 
 import math
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,11 +10,10 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from scipy import stats
 
 import safl
-from safl.analysis.heterogeneity import arrival_laws
-from safl.analysis.runs import Runs
 from safl.fleet.speeds import build_fleet, client_rates
 from safl.learning.splits import shards
 from tests.helpers import grid_of, model, reply_with
+from tests.paper.notebook_code import definitions
 
 LOGNORMAL = safl.Experiment(
     name="AFL-Sim",
@@ -28,7 +28,7 @@ LOGNORMAL = safl.Experiment(
 @pytest.mark.parametrize("name", ["AFL-Sim", "FedBuff", "FedAsync"])
 def test_merged_arrivals_are_poisson_and_shares_follow_the_rates(name):
     run = safl.run(LOGNORMAL.replace(name=name, num_server_rounds=10**6, max_seconds=200))
-    (laws,) = arrival_laws(Runs([run])).itertuples()
+    laws = SimpleNamespace(**definitions("heterogeneity").arrival_laws(run))
     assert laws.observed_rate == pytest.approx(laws.summed_rate, rel=3 / laws.arrivals**0.5)
     assert min(laws.p_gaps_exponential, laws.p_shares_follow_rates) > 0.01
     counts, _ = np.histogram(run.updates["arrived_at"].dropna(), bins=200, range=(0, 200))
@@ -37,7 +37,7 @@ def test_merged_arrivals_are_poisson_and_shares_follow_the_rates(name):
 
 def test_the_laws_tell_a_server_that_keeps_clients_waiting():
     run = safl.run(LOGNORMAL.replace(name="FedSaSync", num_server_rounds=300))
-    (laws,) = arrival_laws(Runs([run])).itertuples()
+    laws = SimpleNamespace(**definitions("heterogeneity").arrival_laws(run))
     assert max(laws.p_gaps_exponential, laws.p_shares_follow_rates) < 1e-6
 
 
