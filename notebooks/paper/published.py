@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from paper.claims import Evidence
+from paper.claims import Evidence, NotTested
 from safl import Runs
 from safl.analysis.metrics import (
     MOMENTS,
@@ -56,10 +56,11 @@ def beside(ours: pd.DataFrame, wanted: pd.DataFrame, paper: str) -> pd.DataFrame
     )
 
 
-def evidence(runs: Runs, paper: str = "article") -> Evidence:
+def evidence(runs: Runs, paper: str = "article", targets: Sequence[float] = ()) -> Evidence:
     """All seeds together, and each alone on the settings that have every seed.
 
-    Its tables also have the papers' symbols `F` and `M`, and `fedavg`.
+    Its tables also have the papers' symbols `F` and `M`, and `fedavg`. They have times to the
+    article's accuracies, and to any other `targets`.
     """
     if not runs:
         return Evidence(pd.DataFrame(), [], "")
@@ -69,7 +70,15 @@ def evidence(runs: Runs, paper: str = "article") -> Evidence:
         fast = table["num_clients"] - table["number_slow"]
         return table.assign(fedavg=table["name"] == "FedAvg", F=fast, M=table["semiasync_deg"])
 
-    summary = article_summary(runs)
+    summary = article_summary(runs, sorted({*TARGETS, *targets}))
     counts = by_setting(summary)["run_id"].transform("size")
     seeds = summary[counts == counts.max()].groupby("run_id")
     return Evidence(means(summary), [means(table) for _, table in seeds], runs.caption)
+
+
+def on_cifar(means: pd.DataFrame) -> pd.DataFrame:
+    """For a claim about CIFAR-10: its rows, with a time to 50% only where most seeds got there."""
+    cifar, time = means[means["dataset_name"] == CIFAR10], article_time(0.5)
+    if cifar.empty:
+        raise NotTested("It is about learning on CIFAR-10, which these runs did not train on.")
+    return cifar.assign(**{time: cifar[time].where(2 * cifar[f"{time}_n"] > cifar["seeds"])})

@@ -22,7 +22,7 @@ from safl.files import resource
 from safl.runs.dispatch import check_device
 
 _SHARING_NO_RUNS = ("heterogeneity", "safa", "leaderboard")
-TRAINING = ("convergence", "non_iid", "scalability", *_SHARING_NO_RUNS)
+TRAINING = ("convergence", "non_iid", "scalability", "differences", *_SHARING_NO_RUNS)
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")
 NOTEBOOKS = (*UNTRAINED, *TRAINING, *WALL_CLOCK)

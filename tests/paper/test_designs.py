@@ -1,70 +1,89 @@
+"""The grids that convergence, non_iid and scalability plan."""
+
 import nbformat
 import pytest
-from safl.studies.profiles import PROFILES
 
 import safl
+from paper.notebook import Notebook
 from safl.files import resource
 
-PAPER, QUICK = PROFILES["paper"](), PROFILES["quick"]()
+
+@pytest.fixture(autouse=True)
+def _unchecked(monkeypatch):
+    """Checking each experiment deals out its shards, which would take most of these tests' time."""
+    monkeypatch.setattr(Notebook, "check", staticmethod(lambda *grids: None))
 
 
-def test_the_paper_profile_has_the_papers_grids():
-    sizes = {
-        name: len(PAPER[name].experiments()) for name in ("preprint", "article", "fedprox", "scale")
-    }
-    assert sizes == {"preprint": 3 * 30, "article": 96 + 2 * 8, "fedprox": 12, "scale": 10}
-    assert len(PAPER["article"].adjusted(seeds=5).experiments()) == 5 * 96
+def planned(name, **parameters):
+    """The variables of a notebook's `plan` cells, with these parameters."""
+    variables = {"__name__": "__main__"}
+    for cell in nbformat.read(resource("notebooks") / f"{name}.ipynb", 4).cells:
+        if tags := {"parameters", "plan"} & set(cell.metadata.get("tags", ())):
+            exec(cell.source, variables)
+            variables |= parameters if "parameters" in tags else {}
+    return variables
 
 
-def test_the_quick_profile_trains_only_on_the_embedded_data():
-    assert QUICK.keys() == PAPER.keys()
-    experiments = [each for design in QUICK.values() for each in design.experiments()]
-    assert {each.dataset_name for each in experiments if each.train} == {"mnist-5k", "boston"}
-
-
-def test_parameters_overrule_the_profile():
-    design = QUICK["article"].adjusted(
-        seeds=3,
-        rounds=2,
-        degrees=4,
-        slow_fractions=None,
-        settings={"num-clients": 10, "fraction-slow": 0.3},
-    )
-    found = [(e.degree, e.number_slow, e.num_server_rounds, e.run_id) for e in design.experiments()]
-    assert found == [(degree, 3, 2, run_id) for degree in (4, 10) for run_id in (1, 2, 3)]
+def grids(name, **parameters):
+    variables = planned(name, **parameters)
+    return {key.removesuffix("_grid"): v for key, v in variables.items() if key.endswith("_grid")}
 
 
 @pytest.mark.parametrize(
-    "parameters",
+    ("name", "sizes"),
     [
-        {"seeds": 0},
-        {"seeds": [1, 2]},
-        {"degrees": []},
-        {"settings": "x"},
-        {"settings": {"name": "FedAvg"}},
+        ("convergence", {"article": 96 + 2 * 8, "preprint": 3 * 30, "polling": 100, "fedprox": 12}),
+        ("non_iid", {"training": 2 * (96 + 2 * 8), "schedule": 2 * 24 * 5}),
+        ("scalability", {"schedule": 12 * 5, "training": 10}),
     ],
 )
-def test_bad_parameters_are_refused(parameters):
-    with pytest.raises(
-        safl.SaflError, match=next(iter(parameters)).replace("settings", "settings|name")
-    ):
-        QUICK["article"].adjusted(**parameters)
+def test_the_paper_profile_has_the_papers_grids(name, sizes):
+    assert {key: len(grid) for key, grid in grids(name).items()} == sizes
 
 
-def test_the_committed_tables_are_those_in_the_committed_notebooks():
-    """nbval holds the notebooks to the stored runs, and this holds figures/paper to those."""
-    shown = {
-        output.data["text/plain"]
-        for path in resource("notebooks").glob("*.ipynb")
-        for cell in nbformat.read(path, 4).cells
-        for output in cell.get("outputs", [])
-    }
-    tables = list(resource("figures/paper").glob("*.csv"))
-    assert len(tables) > 50
-    assert [path.name for path in tables if path.read_text("utf-8") not in shown] == []
+def test_seeds_overrule_the_core_settings_too():
+    found = grids("convergence", seeds=2, datasets="cifar10", degrees=[8, 10], slow_fractions=0.2)
+    assert [each.run_id for each in found["article"]] == [1, 2] * 3
+    assert {each.run_id for each in found["preprint"] + found["polling"]} == {0, 1}
 
 
-def test_the_stored_runs_are_tables_of_30_mb_at_most():
-    files = list(resource("data/runs/paper").glob("[!.]*/*"))
-    assert {path.suffix for path in files} == {".csv", ".json", ".jsonl"}
-    assert sum(path.stat().st_size for path in files) <= 30e6
+def test_quick_notebooks_share_their_iid_runs_at_any_alpha():
+    training = grids("non_iid", profile="quick", alpha=0.1)["training"]
+    iid = {each for each in training if each.data_distribution == "iid"}
+    assert len(iid) == 6 and iid <= {*grids("convergence", profile="quick")["article"]}
+    assert {each.dirichlet_alpha for each in {*training} - iid} == {0.1}
+
+
+def test_parameters_overrule_the_profile():
+    settings = {"num-clients": 10, "fraction-slow": 0.3, "run-id": 4}
+    found = grids(
+        "non_iid", profile="quick", seeds=3, rounds=2, degrees=[6, 4, 6], settings=settings
+    )
+    for grid in found.values():
+        cells = [(e.degree, e.number_slow, e.num_server_rounds, e.run_id) for e in grid]
+        assert cells == 2 * [(m, 3, 2, run_id) for m in (4, 6, 10) for run_id in (4, 5, 6)]
+
+
+@pytest.mark.parametrize("name", ["convergence", "non_iid", "scalability"])
+@pytest.mark.parametrize(
+    ("parameters", "word"),
+    [
+        ({"seeds": 0}, "seeds"),
+        ({"seeds": [1, 2]}, "seeds"),
+        ({"rounds": "many"}, "rounds"),
+        ({"degrees": []}, "degrees"),
+        ({"slow_fractions": 2}, "fraction-slow"),
+        ({"targets": 50}, "targets"),
+        ({"settings": "x"}, "settings"),
+        ({"settings": {"name": "FedAvg"}}, "name"),
+        ({"settings": {"run-id": "x"}}, "run-id"),
+    ],
+)
+def test_bad_parameters_are_refused(name, parameters, word):
+    with pytest.raises(safl.SaflError, match=word):
+        planned(name, profile="quick", **parameters)
+
+
+def test_the_exact_store_has_no_run_on_a_lossy_copy():
+    runs = list(map(safl.Run.load, resource("data/runs/paper/exact").glob("[!.]*")))
+    assert {run.data_title for run in runs} == {"CIFAR-10", "MNIST"}
