@@ -14,6 +14,7 @@ from paper.digits import to_six_digits
 from safl import Experiment
 from safl.analysis.metrics import spent_by
 from safl.errors import SaflError, unknown
+from safl.experiments.assembly import Work, play_apart
 from safl.experiments.experiment import by_field_name
 from safl.learning.catalog import defaults_of
 from safl.learning.data import Data, slug
@@ -112,7 +113,7 @@ def entry(
     base: Experiment, scenario: str, label: str, settings: Mapping[str, Any], /, **changes: Any
 ) -> Experiment:
     """A contender with its `settings` in one scenario, for about the `max_seconds` of `base`."""
-    if base.max_seconds is None:
+    if not base.max_seconds:
         raise SaflError("seconds is the length of a run, such as 30.")
     fleet, own = SCENARIOS[scenario], dict(settings)
     rate = round(own.pop("rate", 1) * defaults_of(base.dataset_name).learning_rate, 9)
@@ -193,7 +194,7 @@ def _small(experiment: Experiment) -> Experiment:
 
 
 def _miniature(small: Experiment) -> list[float]:
-    rehearsal = whole_run(small, None)
+    rehearsal = play_apart(Work(small))
     return list(np.nan_to_num([*numbers_of(small, rehearsal), *rehearsal.rounds["time"]]).tolist())
 
 

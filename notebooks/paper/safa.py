@@ -183,7 +183,9 @@ def _training_step(experiment: Experiment) -> list[float]:
 
 
 def _keeper(accounting: str) -> Keeper:
-    return Keeper(*(partial(part, accounting) for part in (_play, _place, _fingerprints)))
+    return Keeper(
+        partial(_play, accounting), partial(_place, accounting), partial(_fingerprints, accounting)
+    )
 
 
 AS_THE_AUTHORS, ON_THE_LOOP = _keeper(AUTHORS), _keeper(REAL)
