@@ -106,7 +106,7 @@ def draw(
     grid.set_titles("{col_name}", size="small" if columns > 4 else "medium")
     shared = grid.axes[0]
     shared.set_xlim(0, 1.03 * points["time"].max())
-    shared.xaxis.set_major_locator(MaxNLocator(round(2.6 * inches), steps=[1, 2, 2.5, 5]))
+    shared.xaxis.set_major_locator(MaxNLocator(round(2.2 * inches), steps=[1, 2, 2.5, 5]))
     # Otherwise a loss that falls tenfold hides where its curves end.
     if metric == "loss" and points["loss"].max() > 10 * points["loss"].min() > 0:
         shared.set_yscale("log")
