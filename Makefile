@@ -26,6 +26,7 @@ test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest --nbval --nbval-current-env tests notebooks
 
 # About half an hour on an otherwise idle machine. ARGS names some of the benchmarks.

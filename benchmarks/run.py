@@ -9,20 +9,27 @@ from functools import partial
 from pathlib import Path
 
 from joblib import cpu_count
-from safl.studies.profiles import PROFILES
-from safl.studies.safa.design import REAL, SafaDesign
 
 import safl
 from benchmarks import large_model, server_cpu, stock_flower
 from benchmarks.contenders import ours, pace, peer
+from paper import safa
 from safl.errors import unknown
 from safl.experiments.cost import model_bytes
 from safl.learning.catalog import CIFAR10
 from safl.learning.data import load_data
-from safl.runs.sweep import run_all
 from safl.runtimes.guarded import guarded
 
 CIFAR = safl.Experiment(name="FedAvg", num_clients=10, fraction_evaluate=0)
+PREPRINT = safl.Experiment(
+    num_clients=10,
+    run_id=0,
+    polling_interval=3,
+    fast_compute_seconds=1.4,
+    slow_compute_seconds=0.8,
+    startup_seconds=9,
+    evaluation_seconds=0.52,
+)
 ONE_BATCH = CIFAR.replace(
     name="FedSaSync",
     local_steps=1,
@@ -67,19 +74,23 @@ def fedbuff():
 
 
 def linear():
-    (cell,) = SafaDesign({3: 1}, [0], [1], [5], ["FedAvg"], [REAL], train=True).cells()
-    experiment, trial = (cell.experiment.replace(num_server_rounds=n, timeout=1e9) for n in (30, 2))
+    base = safa.protocol(safa.task(3), "FedAvg", 1)
+    experiment, trial = (base.replace(num_server_rounds=n, timeout=1e9) for n in (30, 2))
     against("SAFA's Task 3, 500 clients, 30 rounds", experiment, trial, "a plain loop")
 
 
 def preprint(rounds=2, our_rounds=10):
-    experiments = PROFILES["paper"]()["preprint"].adjusted(datasets=CIFAR10, seeds=1).experiments()
+    strategies = [
+        *safl.combinations(PREPRINT, semiasync_deg=[7, 8, 9, 10]),
+        PREPRINT.replace(name="FedAvg"),
+    ]
+    experiments = safl.combinations(strategies, number_slow=[0, 1, 2])
     runs = [(None if e.name == "FedAvg" else e.degree, e.number_slow) for e in experiments]
     with guarded(partial(stock_flower.time_rounds, _cifar_file(), runs, rounds)) as reports:
         theirs = sum(each.num_server_rounds * next(reports) for each in experiments)
     load_data(CIFAR10)
     began = time.perf_counter()
-    run_all([each.replace(num_server_rounds=our_rounds) for each in experiments], store=None)
+    safl.sweep([each.replace(num_server_rounds=our_rounds) for each in experiments], store=None)
     mine = (time.perf_counter() - began) * experiments[0].num_server_rounds / our_rounds
     detail = f"{mine:.0f} s against {theirs:.0f} s, from {our_rounds} and {rounds} rounds of each"
     row("The preprint's 15 CIFAR-10 runs", "stock Flower", f"{theirs / mine:.1f}×", detail)

@@ -81,7 +81,8 @@ def our_loop(grid, config, rounds, polling_interval):
     )
     aggregate_train = strategy.aggregate_train
     strategy.aggregate_train = lambda *arguments: watched.aggregate(aggregate_train, *arguments)
-    strategy.find_fault = partial(watched.timed, "checks", strategy.find_fault)
+    merge = strategy.parts.merge
+    merge.find_fault = partial(watched.timed, "checks", merge.find_fault)
     strategy.start(grid, first_model(EXPERIMENT), rounds, train_config=ConfigRecord({**config}))
     return watched.summary()
 

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from safl.strategies.rule import UpdateRule as UpdateRule
     from safl.strategies.safa import SAFA as SAFA
     from safl.strategies.semiasync import SemiAsync as SemiAsync
+    from safl.strategies.strategy import Strategy as Strategy
     from safl.virtual.grid import VirtualGrid as VirtualGrid
 
 # Loaded on first use, so that a ServerApp does not pay for torch, Ray or plotting.
@@ -71,6 +72,7 @@ _MODULES = {
     "SaflError": "errors",
     "SemiAsync": "strategies.semiasync",
     "Store": "store.store",
+    "Strategy": "strategies.strategy",
     "UpdateRule": "strategies.rule",
     "VirtualGrid": "virtual.grid",
     "combinations": "runs.sweep",

@@ -6,14 +6,14 @@ values do, so the header of each type and shape is made once.
 
 import io
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
 _NUMPY = Array(np.zeros(0)).stype
 _BLOCK = 32_768
@@ -54,11 +54,16 @@ def is_finite(values: NDArray[Any]) -> bool:
 
 def one_thread() -> AbstractContextManager[Any]:
     """NumPy's matrix products then give the same bits on any number of cores."""
-    return _blas_libraries().limit(limits=1)
+    return libraries.limit(limits=1) if (libraries := _blas_libraries()) else nullcontext()
 
 
 @cache
-def _blas_libraries() -> ThreadpoolController:
+def _blas_libraries() -> Any:
+    """None on a server that has only Flower, NumPy and pandas."""
+    if not find_spec("threadpoolctl"):
+        return None
+    from threadpoolctl import ThreadpoolController
+
     return ThreadpoolController().select(user_api="blas")
 
 

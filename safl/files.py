@@ -8,9 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-from filelock import FileLock, Timeout
-
 _PACKAGE = Path(__file__).parent
 _IN_WHEEL = (_PACKAGE / "bundled").is_dir()
 
@@ -26,6 +23,8 @@ def workspace() -> Path:
 
 
 def cache_root() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("SAFL_CACHE_DIR") or platformdirs.user_cache_dir("safl")).resolve()
 
 
@@ -72,6 +71,8 @@ def _keep_what_is_not_replaced(old: Path, target: Path) -> None:
 @contextmanager
 def claim(folder: Path) -> Iterator[bool]:
     """Yields whether this process now has the folder to itself. A kill frees it."""
+    from filelock import FileLock, Timeout
+
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:

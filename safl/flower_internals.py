@@ -8,7 +8,6 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-import psutil
 from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
@@ -59,6 +58,8 @@ def seconds_spent_starting() -> float:
     """The age of this process if a SuperNode started it for one message, and otherwise 0."""
     if Path(sys.argv[0]).stem != "flwr-clientapp":
         return 0.0
+    import psutil
+
     born = psutil.Process().create_time()
     if sys.platform == "linux":  # it counts from a boot time that is cut to whole seconds
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (born - psutil.boot_time())

@@ -134,8 +134,8 @@ def changes(node):
 
 
 def record(settings):
-    from safl.experiments.experiment import Experiment
     from safl.experiments.assembly import strategy_parameters
+    from safl.experiments.experiment import Experiment
     from safl.store.fingerprint import of_code
 
     experiment = Experiment(**settings)

@@ -24,3 +24,9 @@ def tiny():
 def no_outside_data(monkeypatch):
     monkeypatch.delenv("SAFL_DATA_DIR", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut would show the difference, and each checkpoint waits three times."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)

@@ -7,7 +7,6 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 import safl
-from safl.processes import is_alive
 
 
 def model(*values, dtype=np.float32):
@@ -93,6 +92,10 @@ def play(seconds, degree, rounds, app=None, timeout=3600, **strategy):
     return strategy.start(grid_of(seconds, app), model(0), rounds, timeout)
 
 
+def stored_runs(experiments, folder):
+    return safl.sweep(experiments, store=safl.Store(folder, may_train=lambda missing: False))
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -101,4 +104,6 @@ def wait_until(condition, seconds=120):
 
 
 def still_running(processes):
+    from safl.processes import is_alive  # it needs psutil, which one test hides
+
     return list(filter(is_alive, processes))

@@ -109,6 +109,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_settings_page_is_current():
-    page = runpy.run_path(resource("scripts/write_settings_page.py"))["page"]
-    assert resource("docs/settings.md").read_text() == page()
+def test_what_is_written_from_the_settings_is_current():
+    script = runpy.run_path(resource("scripts/write_settings.py"))
+    assert resource("docs/settings.md").read_text() == script["page"]()
+    assert resource("pyproject.toml").read_text() == script["pyproject"]()

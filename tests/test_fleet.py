@@ -1,15 +1,16 @@
 import pytest
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from safl.studies.profiles import ARTICLE, PREPRINT
 
 import safl
 from safl.analysis.runs import Runs
+from safl.experiments.assembly import build_fleet
 from safl.fleet.emulation import TIMING_RECORD
-from safl.fleet.speeds import build_fleet
 from safl.flower_internals import claim_server_identity
 from tests.helpers import model, reply_with
+from tests.paper.notebook_code import definitions
 
+ARTICLE, PREPRINT = definitions("convergence").ARTICLE, definitions("convergence").PREPRINT
 EXACT = safl.Experiment(number_slow=1, compute_spread=0, train=False)
 
 

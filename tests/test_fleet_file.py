@@ -3,8 +3,8 @@ import math
 import pytest
 
 import safl
+from safl.experiments.assembly import build_fleet
 from safl.fleet.file import read_fleet
-from safl.fleet.speeds import build_fleet
 
 CLEAN = "client,seconds\n0,1.5\n1,4\n0,2.25\n2,0.125\n"
 EXPECTED = ((1.5, 2.25), (4,), (0.125,))

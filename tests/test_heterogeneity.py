@@ -10,7 +10,8 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from scipy import stats
 
 import safl
-from safl.fleet.speeds import build_fleet, client_rates
+from safl.experiments.assembly import build_fleet
+from safl.fleet.speeds import client_rates
 from safl.learning.splits import shards
 from tests.helpers import grid_of, model, reply_with
 from tests.paper.notebook_code import definitions

@@ -20,9 +20,10 @@ from safl.learning.catalog import defaults_of
 from safl.learning.data import Data, slug
 from safl.own_code import short_name
 from safl.runs.outcomes import Keeper, Kept, whole_run
-from safl.store.fingerprint import Fingerprint, is_users, miniature_of, numbers_of, of_code
+from safl.store.fingerprint import Fingerprint, miniature_of, numbers_of, of_code
 from safl.store.outcome_file import Place
 from safl.store.record import RunResult
+from safl.strategies.catalog import is_users
 
 OURS, UNHURRIED = "AutoSaSync", "FedAvg, 50 rounds"
 

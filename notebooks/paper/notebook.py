@@ -25,9 +25,10 @@ from paper.text import as_csv, as_markdown
 from safl.analysis.style import paper_style
 from safl.errors import SaflError, unknown
 from safl.experiments.cost import Missing
-from safl.experiments.experiment import by_field_name, kebab
+from safl.experiments.experiment import by_field_name
 from safl.experiments.unused import refuse_unused
 from safl.runs.dispatch import check
+from safl.settings import kebab
 
 PROFILES = ("paper", "quick")
 MOST_ROWS = 25  # of a table on the screen

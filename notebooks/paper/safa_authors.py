@@ -12,8 +12,8 @@ from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
 from safl import Experiment
-from safl.fleet.speeds import batches_per_second, build_fleet, transfer_seconds
-from safl.learning.client import Clients
+from safl.experiments.assembly import build_clients, build_fleet
+from safl.fleet.speeds import batches_per_second, transfer_seconds
 from safl.learning.data import Data
 from safl.learning.splits import shards
 from safl.seeds import keyed_rng
@@ -132,14 +132,14 @@ class _Timing:
 
 class _Training:
     def __init__(self, experiment: Experiment, data: Data) -> None:
-        from safl.learning.stacking import Stacker
+        from safl.learning.stacking import fastest_trainer
         from safl.learning.training import Learner, initial_arrays
 
         self._experiment, self._shards = experiment, shards(experiment, data)
         largest = max(len(shard.train) for shard in self._shards)
-        self._learner = Stacker(Learner(experiment, data), largest)
-        self._warm_up = Stacker(Learner(experiment.replace(local_epochs=1), data), largest)
-        self._test = Clients(experiment, data).test
+        self._learner = fastest_trainer(Learner(experiment, data), largest)
+        self._warm_up = fastest_trainer(Learner(experiment.replace(local_epochs=1), data), largest)
+        self._test = build_clients(experiment, data).test
         self._first = initial_arrays(experiment)
         self._layout = Layout(self._first, buffers_of(self._first))
         sizes = np.array([len(shard.train) for shard in self._shards])

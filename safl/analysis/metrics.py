@@ -12,7 +12,6 @@ from safl.experiments.experiment import Experiment
 from safl.own_code import short_name
 from safl.staleness import polynomial
 from safl.store.record import Run
-from safl.strategies.catalog import AVERAGING
 
 TARGETS, MOMENTS = (0.5, 0.58), (15, 25)  # a summary's default accuracies and seconds
 Marks = tuple[float, ...]
@@ -38,9 +37,10 @@ def by_setting(summary: pd.DataFrame) -> Any:
 def strategy_label(experiment: Experiment) -> str:
     name = short_name(experiment.name)
     has_degree = experiment.fixed_degree is None
-    parts = [] if has_degree and experiment.name in AVERAGING else [name]
-    parts += [f"memory {experiment.memory}"] * (name == "AFL-Sim")
-    parts += ["synchronous"] * (experiment.synchronous and name in ("AFL-Sim", "AREA"))
+    parts = [] if has_degree and experiment.is_plain_mean else [name]
+    if experiment.is_built_in:  # a stored run's own code is never imported
+        parts += [f"memory {experiment.memory}"] * experiment.strategy.takes("memory")
+        parts += ["synchronous"] * experiment.is_synchronous
     parts += [f"{key} = {value}" for key, value in (experiment.strategy_options or {}).items()]
     return ", ".join(parts + [f"M = {experiment.degree}"] * has_degree)
 

@@ -1,4 +1,4 @@
-"""Builds an experiment's strategy, and plays it on a grid."""
+"""Builds an experiment's strategy, fleet and clients, and plays them on a grid."""
 
 import logging
 import math
@@ -15,20 +15,21 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
-from safl.experiments.experiment import OF_SOME_STRATEGIES, OF_THE_LOOP, Experiment
-from safl.fleet.speeds import build_fleet
+from safl.experiments.experiment import Experiment
+from safl.fleet import Fleet
+from safl.fleet.speeds import Workload, fleet_for
 from safl.learning.catalog import DENSE_MODELS
 from safl.learning.client import Clients
 from safl.learning.data import Data
+from safl.learning.splits import shards
 from safl.own_code.snapshot import Snapshot
 from safl.processes import worker_pool
 from safl.server.link import link_to
 from safl.server.tables import SemiAsyncResult
-from safl.strategies.catalog import AVERAGING, STRATEGIES, own_keywords
-from safl.strategies.fedsasync import FedSaSync
-from safl.strategies.history import KeepingModels
-from safl.strategies.levelled import Levelled
+from safl.strategies.buffers import Stepping
 from safl.strategies.rule import UpdateRule
+from safl.strategies.settings import OF_SOME_STRATEGIES, OF_THE_LOOP
+from safl.strategies.strategy import Strategy
 from safl.virtual.execution import seed_global_generators, seeded
 from safl.virtual.grid import VirtualGrid
 
@@ -54,9 +55,11 @@ class Work:
 def strategy_keywords(experiment: Experiment) -> dict[str, Any]:
     """The settings that its strategy takes, and its `strategy-options`."""
     kind = experiment.strategy
-    names = [*OF_THE_LOOP, *own_keywords(kind).keys() & OF_SOME_STRATEGIES]
+    names = [*OF_THE_LOOP, *kind.keywords().keys() & OF_SOME_STRATEGIES]
     settings = {name: getattr(experiment, name) for name in names}
-    settings["semiasync_deg"] = experiment.degree
+    settings["min_available_nodes"] = experiment.min_available_nodes or experiment.num_clients
+    if "semiasync_deg" in settings:
+        settings["semiasync_deg"] = experiment.degree
     taken = {
         n: value for n, value in settings.items() if value is not None and n not in kind.unused
     }
@@ -65,42 +68,33 @@ def strategy_keywords(experiment: Experiment) -> dict[str, Any]:
 
 def strategy_parameters(experiment: Experiment) -> dict[str, Any]:
     """The values of its strategy's own keywords, whether given or default."""
-    defaults = own_keywords(experiment.strategy)
+    defaults = experiment.strategy.keywords()
     given = strategy_keywords(experiment)
     values = {name: given.get(name, default) for name, default in defaults.items()}
     values |= experiment.strategy_options or {}
     return {name: v for name, v in values.items() if isinstance(v, bool | int | float | str)}
 
 
-def build_strategy(work: Work) -> FedSaSync:
+def build_strategy(work: Work) -> Strategy:
     experiment, kind = work.experiment, work.experiment.strategy
     keywords = strategy_keywords(experiment)
     if not work.data:
         keywords["fraction_evaluate"] = 0.0
     try:
         with flower_log(logging.ERROR):  # its warning that evaluation is off would be wrong
-            strategy = kind(
-                seed=experiment.timing_seed,
-                min_available_nodes=experiment.min_available_nodes or experiment.num_clients,
-                checkpoint_dir=work.folder,
-                **keywords,
-            )
+            strategy = kind(seed=experiment.timing_seed, checkpoint_dir=work.folder, **keywords)
     except TypeError as error:
         raise SaflError(
             f"{kind.__name__} does not take these settings or strategy-options: {error}"
         ) from None
     if work.folder:
         strategy.run_name = _name_of_run(experiment)
-    if (
-        work.data
-        and experiment.model in experiment.own_code
-        and isinstance(strategy, KeepingModels)
-    ):
+    if work.data and experiment.model in experiment.own_code and isinstance(strategy, Stepping):
         from safl.learning.training import buffer_names
 
         strategy.buffers |= buffer_names(experiment)
     strategy.on_round = work.on_round
-    if experiment.name not in STRATEGIES and experiment.runtime == "virtual":
+    if not experiment.is_built_in and experiment.runtime == "virtual":
         # It may draw from the global generators, and must draw the same after a resume.
         strategy.before_round = lambda number: seed_global_generators(experiment.seed, number)
     if experiment.runtime == "virtual" and not work.data:  # Flower's mean of nothing is slow
@@ -110,6 +104,18 @@ def build_strategy(work: Work) -> FedSaSync:
         tasks = math.log(_BAD_LUCK, failure) / experiment.num_clients
         strategy.patience = max(strategy.patience, math.ceil(tasks))
     return strategy
+
+
+def build_fleet(experiment: Experiment, data: Data | None) -> Fleet:
+    sizes = np.array([len(shard.train) for shard in shards(experiment, data)])
+    lengths = experiment.local_epochs, experiment.local_steps, experiment.batch_size
+    return fleet_for(experiment, Workload(sizes, *lengths))
+
+
+def build_clients(experiment: Experiment, data: Data | None) -> Clients:
+    # On a wall clock, the seconds that Numba needs to load would count as part of a task.
+    fusing = experiment.runtime == "virtual"
+    return Clients(experiment, data, partial(build_fleet, experiment, data), fusing)
 
 
 def _name_of_run(experiment: Experiment) -> str:
@@ -149,7 +155,7 @@ def play_virtually(work: Work, workers: int = 1) -> SemiAsyncResult:
     experiment = work.experiment
     if work.data:
         return _play_from(first_model(experiment), work, workers)
-    if experiment.train and experiment.name not in STRATEGIES:
+    if experiment.train and not experiment.is_built_in:
         with Snapshot(experiment.strategy):  # a rehearsal leaves no trace in a user's class
             if issubclass(experiment.strategy, UpdateRule):
                 with suppress(Exception):  # it may look for its layers, or for 5,000 weights
@@ -170,7 +176,7 @@ def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult
     if data and workers > 1 and not may_stack:  # they load torch while this process does
         for _ in range(workers):
             worker_pool(workers).submit(_load_training)
-    clients = Clients(experiment, data)
+    clients = build_clients(experiment, data)
     workers = workers if clients.stack_size == 1 else 1
     grid = VirtualGrid(
         clients.app(),
@@ -196,9 +202,9 @@ def first_model(experiment: Experiment) -> ArrayRecord:
 
 def _stand_in_model(experiment: Experiment) -> ArrayRecord:
     """What the rehearsal of a training run merges, so that a change to the rule shows."""
-    if not experiment.train or experiment.name in AVERAGING:
+    if not experiment.train or experiment.is_plain_mean:
         return ArrayRecord()
-    if issubclass(experiment.strategy, Levelled):  # it treats a matrix as one
+    if experiment.strategy.sees_matrices:
         return ArrayRecord([np.sin(np.arange(12.0) ** 2).reshape(3, 4)])
     return ArrayRecord([np.linspace(-1, 1, 4)])
 

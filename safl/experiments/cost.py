@@ -10,14 +10,11 @@ from typing import Any
 import numpy as np
 from joblib import cpu_count
 
-from safl.experiments.assembly import first_model
+from safl.experiments.assembly import build_fleet, first_model
 from safl.experiments.experiment import Experiment
-from safl.fleet.speeds import build_fleet
 from safl.learning.catalog import CNN_BYTES, DatasetSpec
 from safl.learning.data import few_rows, needs_download
 from safl.server.tables import Tables
-from safl.strategies.forecast import Forecasting
-from safl.strategies.safa import SAFA
 from safl.strategies.sampling import sample_size
 from safl.virtual.execution import isolated
 
@@ -88,15 +85,7 @@ def task_size(experiment: Experiment) -> float:
 
 def expected_tasks(experiment: Experiment) -> float:
     clients = experiment.num_clients
-    per_round = (
-        clients
-        if issubclass(experiment.strategy, SAFA)
-        else min(experiment.degree, at_work(experiment))
-    )
-    if (kind := experiment.strategy).asynchronous:
-        per_round = experiment.degree
-    elif issubclass(kind, Forecasting):
-        per_round = at_work(experiment)
+    per_round = experiment.strategy.tasks_per_round(experiment.degree, at_work(experiment), clients)
     tasks = float(experiment.num_server_rounds * per_round)
     if experiment.max_seconds is None:
         return tasks
@@ -129,18 +118,18 @@ def _model_bytes(model: Any, spec: DatasetSpec) -> int:
 
 def _seconds_per_example(experiment: Experiment) -> float:
     """Of training on one core, from a short trial of this model on noise."""
-    from safl.learning.stacking import Stacker
+    from safl.learning.stacking import fastest_trainer
     from safl.learning.training import Learner, Lesson
 
     trial = experiment.replace(local_steps=4)
     data = few_rows(trial.dataset_name)
     with isolated():
-        stacker = Stacker(Learner(trial, data), trial.batch_size)
+        trainer = fastest_trainer(Learner(trial, data), trial.batch_size)
         rows, rng = np.arange(len(data.train.labels)), np.random.default_rng(0)
-        lessons = [Lesson(first_model(trial), rows, rng, 1e-6)] * stacker.size
+        lessons = [Lesson(first_model(trial), rows, rng, 1e-6)] * trainer.size
         times = []
         for _ in range(3):
             began = time.perf_counter()
-            stacker.train(lessons)
+            trainer.train(lessons)
             times.append(time.perf_counter() - began)
     return min(times) / (len(lessons) * trial.examples_per_task)

@@ -1,13 +1,13 @@
-"""One run's settings, checked against each other."""
+"""One run's settings, as one flat object that can be stored and found again."""
 
 import hashlib
 import inspect
 import json
 from collections.abc import Collection
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self
 
 from pydantic import (
-    PrivateAttr,
+    Field,
     ValidationError,
     field_serializer,
     field_validator,
@@ -16,32 +16,42 @@ from pydantic import (
 
 from safl import own_code
 from safl.errors import SaflError, unknown
-from safl.experiments.settings import USUAL_TIMEOUT, Settings
-from safl.learning import catalog
-from safl.learning.catalog import DatasetSpec
-from safl.learning.data import spec_of
-from safl.staleness import RULES
-from safl.strategies.catalog import STRATEGIES, built_in, own_keywords
-from safl.strategies.fedsasync import FedSaSync
-from safl.strategies.sampling import sample_size
-
-BASE_SEED = 42
-_INPUT_ONLY = {"fraction_slow", "fleet_file"}  # each sets another, which is the one stored
-# Every strategy is given these, and the others only if its class names them as keywords.
-OF_THE_LOOP = (
-    *("semiasync_deg", "polling_interval", "staleness_decay", "max_staleness", "lag_tolerance"),
-    *("round_deadline", "max_seconds", "evaluate_every", "evaluation_interval"),
-    *("fraction_train", "min_train_nodes", "fraction_evaluate"),
+from safl.fleet.settings import USUAL_TIMEOUT, FleetSettings
+from safl.learning.catalog import defaults_of
+from safl.learning.settings import TrainingSettings
+from safl.server.options import MAX_ROUNDS
+from safl.settings import Seconds, is_own, kebab
+from safl.strategies.settings import (
+    OF_SOME_STRATEGIES,
+    OF_THE_LOOP,
+    StrategySettings,
+    checked_name,
+    strategy_class,
 )
-OF_SOME_STRATEGIES = ("server_learning_rate", "memory", "synchronous", "proximal_mu")
+
+_INPUT_ONLY = {"fraction_slow", "fleet_file"}  # each sets another, which is the one stored
 _STALENESS_VALUES_PER_CLIENT = 100
 
 
-class Experiment(Settings):
-    """One run's settings; docs/settings.md lists them."""
+def _rounds_of_a_run(known: dict[str, Any]) -> int:
+    is_timed = known["max_seconds"] is not None
+    return MAX_ROUNDS if is_timed else defaults_of(known["dataset_name"]).num_rounds
 
-    _recorded: dict[str, Any] = PrivateAttr({})  # the settings of a run that it comes from
-    _carried: dict[str, Any] = PrivateAttr({})  # code by its reference, from another process
+
+class Experiment(FleetSettings, StrategySettings, TrainingSettings):
+    """One run's settings: those of each layer, and the run's own. docs/settings.md lists them."""
+
+    num_server_rounds: int = Field(
+        default_factory=_rounds_of_a_run,
+        ge=1,
+        le=MAX_ROUNDS,
+        description="by default as many as fit in `max-seconds`, or else the data set's: 50 for "
+        "CIFAR-10 and 25 for MNIST",
+    )
+    evaluation_seconds: Seconds = Field(0.0, description="the server's pause for an evaluation")
+    runtime: Literal["virtual", "ray", "flwr-ray", "supernodes"] = Field(
+        "virtual", description="`virtual`, `ray`, `flwr-ray` or `supernodes`; see runtimes.md"
+    )
 
     def __init__(self, **settings: Any) -> None:
         given = by_field_name(settings.items())
@@ -102,39 +112,6 @@ class Experiment(Settings):
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in self if name in self.model_fields_set]
 
-    @property
-    def seed(self) -> int:
-        return BASE_SEED + self.run_id
-
-    @property
-    def timing_seed(self) -> int:
-        return self.seed if self.rate_seed is None else self.rate_seed
-
-    @property
-    def degree(self) -> int:
-        """The fewest replies that end a round: all for FedAvg, and its quota for SAFA."""
-        return self.fixed_degree or self.semiasync_deg
-
-    @property
-    def fixed_degree(self) -> int | None:
-        """Of a strategy that has no M to choose. No code of a stored run is imported to ask."""
-        if self._recorded and self.name in self.own_code and not self._is_at_hand(self.name):
-            return None
-        return self.strategy.fixed_degree(self.num_clients, self.fraction_train)
-
-    @property
-    def strategy(self) -> type[FedSaSync]:
-        return _strategy_class(self.resolved(self.name))
-
-    def resolved(self, code: Any) -> Any:
-        """The object that a `module:name` stands for. Anything else stays as it is."""
-        if not own_code.is_reference(code):
-            return code
-        return self._carried[code] if code in self._carried else own_code.resolve(code)
-
-    def _is_at_hand(self, code: Any) -> bool:
-        return code in self._carried or own_code.is_at_hand(code)
-
     def __getstate__(self) -> dict[Any, Any]:
         """Another process gets the code that this one has, and not what it would import."""
         named = filter(own_code.is_reference, self.own_code)
@@ -143,21 +120,10 @@ class Experiment(Settings):
         return super().__getstate__() | {"__pydantic_private__": private}
 
     @property
-    def dataset(self) -> DatasetSpec:
-        return spec_of(self.dataset_name)
-
-    @property
-    def examples_per_task(self) -> float:
-        """On an equal share of the data."""
-        if self.local_steps:
-            return self.local_steps * self.batch_size
-        return self.local_epochs * (1 - self.held_out_share) * self.dataset.rows / self.num_clients
-
-    @property
     def own_code(self) -> list[Any]:
         """The user's strategy and model, as they were given."""
         given = (self.name, self.model)
-        return [code for code in given if callable(code) or own_code.is_reference(code)]
+        return [code for code in given if is_own(code)]
 
     @property
     def own_objects(self) -> list[Any]:
@@ -165,36 +131,23 @@ class Experiment(Settings):
         functions = filter(callable, [self.staleness_decay])
         return [*map(self.resolved, self.own_code), *functions]
 
-    @field_validator("data_distribution", "runtime", "memory", mode="before")
-    @classmethod
-    def _known_choice(cls, value: Any, info: Any) -> str:
-        choices = get_args(cls.model_fields[info.field_name].annotation)
-        return _choice(kebab(info.field_name), value, choices)
-
-    @field_validator("name", "model", mode="before")
-    @classmethod
-    def _known_or_own(cls, value: Any, info: Any) -> Any:
-        if value is None or callable(value) or own_code.is_reference(value):
-            return value
-        is_model = info.field_name == "model"
-        return _choice("model", value, catalog.MODELS) if is_model else _checked_name(value)
-
-    @field_validator("dataset_name", mode="before")
-    @classmethod
-    def _known_dataset(cls, value: Any) -> str:
-        return catalog.canonical_name(str(value))
-
     @field_serializer("name", "model")
     def _code_as_data(self, code: Any) -> str | None:
         return code if code is None or isinstance(code, str) else own_code.reference_to(code)
 
-    @field_validator("staleness_decay")
+    @field_validator("runtime", mode="before")
     @classmethod
-    def _known_decay(cls, decay: Any) -> Any:
-        decay = decay.lower() if isinstance(decay, str) else decay
-        if not decay or (isinstance(decay, str) and decay not in RULES):
-            raise unknown("staleness-decay", str(decay), RULES)
-        return decay
+    def _known_runtime(cls, value: Any, info: Any) -> str:
+        return cls._among_literals(value, info)
+
+    @model_validator(mode="after")
+    def _can_evaluate(self) -> Self:
+        if self.fraction_evaluate and not self.held_out_share:
+            raise SaflError(
+                "With held-out-share=0 clients have nothing to evaluate on. Add "
+                "fraction-evaluate=0, which uses the test set."
+            )
+        return self
 
     @field_serializer("staleness_decay")
     def _decay_as_data(self, decay: Any) -> Any:
@@ -204,113 +157,18 @@ class Experiment(Settings):
         count = min(self.num_server_rounds, _STALENESS_VALUES_PER_CLIENT * self.num_clients)
         return [float(decay(staleness)) for staleness in range(count)]
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        self._check_degree()
-        self._check_fleet()
-        if self.fraction_evaluate and not self.held_out_share:
-            raise SaflError(
-                "With held-out-share=0 clients have nothing to evaluate on. Add "
-                "fraction-evaluate=0, which uses the test set."
-            )
-        if self.dataset_name in catalog.DATASETS:  # another's rows are known once it is loaded
-            self.dataset.check_clients(self.num_clients)
-        return self
-
-    def _check_degree(self) -> None:
-        if self.name not in STRATEGIES or self.fixed_degree:
-            return
-        is_synchronous = self.synchronous and "synchronous" in own_keywords(self.strategy)
-        if self.strategy.asynchronous and not is_synchronous:
-            return  # a client can reply more than once in an asynchronous round
-        clients = self.num_clients
-        sampled = sample_size(clients, self.fraction_train, self.min_train_nodes)
-        if self.degree > clients:
-            raise SaflError(
-                f"semiasync-deg ({self.degree}) is more than num-clients ({clients}), so that "
-                f"many replies never come. Use {clients} or less."
-            )
-        if sampled < self.degree < clients:
-            raise SaflError(
-                f"semiasync-deg ({self.degree}) is more than the {sampled} clients that "
-                f"fraction-train samples. Use {sampled} or less, or raise fraction-train."
-            )
-
-    def _check_fleet(self) -> None:
-        clients, speeds = self.num_clients, self.batches_per_second
-        for name in ("number_slow", "drifting_slow"):
-            if (count := getattr(self, name)) > clients:
-                raise SaflError(
-                    f"{kebab(name)} ({count}) is more than num-clients ({clients}). "
-                    f"Use {clients} or less."
-                )
-        if self.fraction_slow is not None and self.number_slow != round(
-            self.fraction_slow * clients
-        ):
-            raise SaflError("number-slow and fraction-slow disagree. Give only one of them.")
-        if (self.min_available_nodes or 0) > clients:
-            raise SaflError(f"min-available-nodes is more than num-clients. Use {clients} or less.")
-        if self.fleet_seconds and (self.number_slow or len(self.fleet_seconds) != clients):
-            raise SaflError(
-                f"The fleet file gives the times of {len(self.fleet_seconds)} clients. Leave out "
-                "num-clients and the slow clients, which follow from it."
-            )
-        if self.fleet_seconds and (speeds is not None or self.client_rate_std is not None):
-            raise SaflError(
-                "The fleet file gives the clients' times. Leave out client-rate-std and "
-                "batches-per-second, which would too."
-            )
-        if isinstance(speeds, tuple) and len(speeds) != clients:
-            raise SaflError(
-                f"batches-per-second has {len(speeds)} speeds, and num-clients is {clients}. "
-                "Give one for each client, or one mean."
-            )
-
-
-def _strategy_class(name: Any) -> type[FedSaSync]:
-    kind = built_in(name) if isinstance(name, str) else name
-    if not (isinstance(kind, type) and issubclass(kind, FedSaSync)):
-        raise SaflError(
-            f"name must be a subclass of safl.UpdateRule or safl.FedSaSync, and "
-            f"{own_code.short_name(name)} is not."
-        )
-    return kind
-
 
 def _defaults_of_strategy(name: Any) -> dict[str, Any]:
     """A setting whose default is None is left to the strategy anyway."""
-    if not own_code.is_reference(name) and not callable(name):
-        name = _checked_name(name)
-    kind = _strategy_class(own_code.resolve(name) if own_code.is_reference(name) else name)
+    name = checked_name(name)
+    kind = strategy_class(own_code.resolve(name) if own_code.is_reference(name) else name)
     return {
         setting: default
-        for setting, default in own_keywords(kind).items()
+        for setting, default in kind.keywords().items()
         if setting in (*OF_THE_LOOP, *OF_SOME_STRATEGIES) and setting not in kind.unused
         if default not in (None, inspect.Parameter.empty)
         if Experiment.model_fields[setting].default is not None or setting == "max_seconds"
     }
-
-
-def _checked_name(name: Any) -> str:
-    if hasattr(name, "aggregate_train"):
-        raise SaflError("name takes a strategy's class, as each run needs a new instance.")
-    return _choice("name", name, STRATEGIES)
-
-
-def _choice(setting: str, value: Any, choices: Any) -> str:
-    if isinstance(value, str) and value in choices:
-        return value
-
-    def plain(word: Any) -> str:
-        return "".join(filter(str.isalnum, str(word).lower()))
-
-    if (choice := {plain(choice): choice for choice in choices}.get(plain(value))) is None:
-        raise unknown(setting, str(value), choices)
-    return choice
-
-
-def kebab(name: str) -> str:
-    return name.replace("_", "-")
 
 
 PLAIN_DEFAULTS = {kebab(name): field.default for name, field in Experiment.model_fields.items()}

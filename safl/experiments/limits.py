@@ -5,13 +5,10 @@ import math
 import psutil
 
 from safl.errors import SaflError
+from safl.experiments.assembly import build_fleet
 from safl.experiments.cost import at_work, expected_tasks, model_bytes
 from safl.experiments.experiment import Experiment
-from safl.fleet.speeds import build_fleet
-from safl.strategies.forecast import Forecasting
-from safl.strategies.local import Local
-from safl.strategies.rule import RememberingRule, UpdateRule
-from safl.strategies.safa import SAFA
+from safl.strategies.rule import UpdateRule
 
 MAX_TASKS = 100_000_000
 _BYTES_PER_TASK = 1_000  # while its run lasts
@@ -67,15 +64,13 @@ def _model_gigabytes(experiment: Experiment) -> float:
     """The papers' CNN among a few hundred clients is not worth loading torch for."""
     if not experiment.train or (experiment.model is None and experiment.num_clients <= 1000):
         return 0.0
-    kind, degree = experiment.strategy, experiment.degree
-    if issubclass(kind, Forecasting):
-        degree = at_work(experiment)
+    kind = experiment.strategy
+    degree = kind.tasks_per_round(experiment.degree, at_work(experiment), experiment.num_clients)
     # Each version lives until the last of the tasks that started from it ends.
     versions = at_work(experiment) * (1 + math.log(degree)) / degree
     models = min(versions, experiment.num_server_rounds)
     if issubclass(kind, UpdateRule):
         models += min(degree, at_work(experiment))  # its replies are not folded as they come
-    keeps_each = issubclass(kind, RememberingRule | SAFA | Local)
-    if keeps_each and not (experiment.name == "AFL-Sim" and experiment.memory == "disabled"):
+    if kind.remembers_nodes and not (kind.takes("memory") and experiment.memory == "disabled"):
         models += experiment.num_clients
     return models * model_bytes(experiment) / 1e9

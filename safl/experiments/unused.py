@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from safl.errors import SaflError
-from safl.experiments.experiment import OF_SOME_STRATEGIES, Experiment, kebab
+from safl.experiments.experiment import Experiment
 from safl.own_code import short_name
-from safl.strategies.catalog import own_keywords
+from safl.settings import kebab
+from safl.strategies.settings import OF_SOME_STRATEGIES
 
 _OF_LATE_REPLIES = ("staleness_decay", "max_staleness", "lag_tolerance")
 _OF_TWO_SPEEDS = ("fast_compute_seconds", "slow_compute_seconds", "compute_spread")
@@ -43,14 +44,13 @@ def _unused(experiment: Experiment) -> Iterator[tuple[str, str]]:
 
 def _by_the_strategy(experiment: Experiment) -> Iterator[tuple[str, str]]:
     kind, title = experiment.strategy, short_name(experiment.name)
-    keywords = own_keywords(kind)
+    keywords = kind.keywords()
     for name in OF_SOME_STRATEGIES:
         if name not in keywords and name != "proximal_mu":  # clients apply that one
             yield name, f"{title} has no such setting"
-    is_synchronous = experiment.synchronous and "synchronous" in keywords
-    if is_synchronous:
+    if experiment.is_synchronous:
         yield "fraction_train", "a synchronous round samples semiasync-deg clients"
-    if (kind.waits_for_all or is_synchronous) and experiment.round_deadline is None:
+    if (kind.waits_for_all or experiment.is_synchronous) and experiment.round_deadline is None:
         yield from ((name, f"no reply is late under {title}") for name in _OF_LATE_REPLIES)
     for name in experiment.strategy_options or ():
         yield name, "strategy-options overrules it"

@@ -106,6 +106,10 @@ def canonical_name(name: str) -> str:
     return name
 
 
+def is_own(name: str) -> bool:
+    return "@" in name and "/" not in name
+
+
 def defaults_of(name: str) -> DatasetSpec:
     """What is known of a data set without loading it."""
     return DATASETS.get(name) or DatasetSpec(title=name.rpartition("@")[0] or name)

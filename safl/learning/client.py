@@ -1,7 +1,7 @@
-"""An experiment's ClientApp, the same on every runtime."""
+"""The built-in ClientApp, the same on every runtime."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from threading import get_ident
@@ -14,12 +14,11 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from safl.arrays import as_record, values_of
-from safl.experiments.experiment import Experiment
 from safl.fleet import Fleet
 from safl.fleet.emulation import RESOURCES
-from safl.fleet.speeds import build_fleet
 from safl.learning.catalog import CNN_BYTES
 from safl.learning.data import Data
+from safl.learning.settings import TrainingSettings
 from safl.learning.splits import Rows, Shard, shards
 from safl.processes import in_order
 from safl.seeds import keyed_rng
@@ -27,8 +26,7 @@ from safl.virtual.ahead import StackingApp
 from safl.virtual.execution import isolated, seeded
 
 if TYPE_CHECKING:
-    from safl.learning.stacking import Stacker
-    from safl.learning.training import Learner, Lesson, Scores, Trained
+    from safl.learning.training import Learner, Lesson, Scores, Trained, Trainer
 
 # A client's estimate of its time comes from tasks that no run reaches, so it foresees nothing.
 _TRIAL_TASKS = range(2**30, 2**30 + 16)
@@ -36,24 +34,19 @@ _UNTRAINED_AT_ONCE = 16
 _TEST_BLOCK_VALUES, _FEWEST_TEST_BLOCK_ROWS = 4_000_000, 150
 
 
-def client_app(
-    experiment: Experiment, data: Data | None, mods: list[Mod] | None = None
-) -> ClientApp:
-    """Without `data`, nothing is trained, and torch is never loaded."""
-    return Clients(experiment, data).app(mods)
-
-
 @dataclass
 class _Prepared:
     """What a process works out once for a run. An app may be sent to it anew with each message."""
 
     run: str
-    experiment: Experiment
+    settings: TrainingSettings
     data: Data | None
+    build_fleet: Callable[[], Fleet]
+    fusing: bool
 
     @cached_property
     def shards(self) -> list[Shard]:
-        return shards(self.experiment, self.data)
+        return shards(self.settings, self.data)
 
     @cached_property
     def training_rows(self) -> int:
@@ -61,28 +54,37 @@ class _Prepared:
 
     @cached_property
     def fleet(self) -> Fleet:
-        return build_fleet(self.experiment, self.data)
+        return self.build_fleet()
 
     @cached_property
     def learner(self) -> "Learner":
         from safl.learning.training import Learner
 
-        return Learner(self.experiment, cast(Data, self.data))
+        return Learner(self.settings, cast(Data, self.data), self.fusing)
 
     @cached_property
-    def stacker(self) -> "Stacker":
-        from safl.learning.stacking import Stacker
+    def trainer(self) -> "Trainer":
+        from safl.learning.stacking import fastest_trainer
 
         with isolated():
-            return Stacker(self.learner, max(len(shard.train) for shard in self.shards))
+            return fastest_trainer(self.learner, max(len(shard.train) for shard in self.shards))
 
 
 _latest: dict[int, _Prepared] = {}  # by thread
 
 
 class Clients:
-    def __init__(self, experiment: Experiment, data: Data | None) -> None:
-        self._experiment, self._data = experiment, data
+    """Without `data`, nothing is trained, and torch is never loaded."""
+
+    def __init__(
+        self,
+        settings: TrainingSettings,
+        data: Data | None,
+        build_fleet: Callable[[], Fleet],
+        fusing: bool,
+    ) -> None:
+        self._settings, self._data = settings, data
+        self._build_fleet, self._fusing = build_fleet, fusing
         self._run = uuid4().hex
 
     def app(self, mods: list[Mod] | None = None) -> ClientApp:
@@ -96,28 +98,28 @@ class Clients:
     @property
     def stack_size(self) -> int:
         """To find this out also tries the model on the data."""
-        return self._prepared().stacker.size if self._data else _UNTRAINED_AT_ONCE
+        return self._prepared().trainer.size if self._data else _UNTRAINED_AT_ONCE
 
     def train(self, message: Message, context: Context) -> Message:
         lesson = self._lesson(message, context)
-        return _trained_reply(message, lesson, self._prepared().learner.train(lesson))
+        return _trained_reply(message, lesson, *self._prepared().learner.train([lesson]))
 
     def answer_all(self, asked: Sequence[tuple[Message, Context]]) -> list[Message]:
         if not self._data:
             return [self.pretend(*each) for each in asked]
         lessons = [self._lesson(*each) for each in asked]
         with isolated():
-            trained = self._prepared().stacker.train(lessons)
+            trained = self._prepared().trainer.train(lessons)
         return list(map(_trained_reply, [message for message, _ in asked], lessons, trained))
 
     def test(self, arrays: ArrayRecord, workers: int = 1) -> dict[str, float]:
         """On the whole test set. Its blocks are fixed, so the workers do not change the result."""
         from safl.learning.training import Scores
 
-        labels, spec = cast(Data, self._data).test.labels, self._experiment.dataset
+        labels, spec = cast(Data, self._data).test.labels, self._settings.dataset
         cost = math.prod(spec.row_shape) * max(1, arrays.count_bytes() / CNN_BYTES)
         count, size = len(labels), max(_TEST_BLOCK_VALUES // cost + 1, _FEWEST_TEST_BLOCK_ROWS)
-        batch = self._experiment.batch_size  # blocks are of whole batches
+        batch = self._settings.batch_size  # blocks are of whole batches
         batches = np.arange(0, count, batch)
         starts = np.array_split(batches, 2 * math.ceil(count / size / 2) if count > size else 1)
         blocks = [np.arange(s[0], min(s[-1] + batch, count)) for s in starts if len(s)]
@@ -132,14 +134,14 @@ class Clients:
 
     def _test_on(self, arrays: ArrayRecord, rows: Rows) -> "Scores":
         learner = self._prepared().learner
-        seed = keyed_rng(self._experiment.seed, "test", rows[0]).integers(2**32)
+        seed = keyed_rng(self._settings.seed, "test", rows[0]).integers(2**32)
         with seeded(int(seed)):
             return learner.evaluate(arrays, rows, "test")
 
     def pretend(self, message: Message, context: Context) -> Message:
         """Returns the model or, as a stand-in for training, one that is typical of the client."""
         examples, arrays = len(self._shard(context).train), _model_in(message)
-        if not self._experiment.train:
+        if not self._settings.train:
             return _reply(message, examples, {}, arrays)
         config: Any = message.content["config"]
         own = (2 + math.sin(_client(context))) * config.get("learning-rate-scale", 1)
@@ -165,21 +167,23 @@ class Clients:
     def _lesson(self, message: Message, context: Context) -> "Lesson":
         from safl.learning.training import Lesson
 
-        experiment, config = self._experiment, cast(Any, message.content["config"])
+        settings, config = self._settings, cast(Any, message.content["config"])
         rows = self._shard(context).train
         task = [config[key] for key in ("server-round", "dispatch") if key in config]
-        rate = experiment.learning_rate * config.get("learning-rate-scale", 1)
-        if experiment.scale_by_shard:
+        rate = settings.learning_rate * config.get("learning-rate-scale", 1)
+        if settings.scale_by_shard:
             rate *= len(rows) / self._prepared().training_rows
-        is_random = experiment.shuffle or experiment.local_steps
-        rng = keyed_rng(experiment.seed, "batches", _client(context), *task) if is_random else None
-        mu = config.get("proximal-mu", experiment.proximal_mu)
+        is_random = settings.shuffle or settings.local_steps
+        rng = keyed_rng(settings.seed, "batches", _client(context), *task) if is_random else None
+        mu = config.get("proximal-mu", settings.proximal_mu)
         return Lesson(_model_in(message), rows, rng, rate, mu)
 
     def _prepared(self) -> _Prepared:
         prepared = _latest.get(get_ident())
         if prepared is None or prepared.run != self._run:
-            prepared = _latest[get_ident()] = _Prepared(self._run, self._experiment, self._data)
+            prepared = _latest[get_ident()] = _Prepared(
+                self._run, self._settings, self._data, self._build_fleet, self._fusing
+            )
         return prepared
 
 

@@ -8,37 +8,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
-from numpy.typing import NDArray
 
 from safl.errors import SaflError
 from safl.files import atomic_folder, cache_root
-from safl.learning.catalog import BOSTON, DATASETS, KDD, MNIST_5K, DatasetSpec, defaults_of
+from safl.learning.catalog import BOSTON, DATASETS, KDD, MNIST_5K, DatasetSpec, defaults_of, is_own
+from safl.learning.examples import Examples, Splits
 
 _CACHE_FORMAT, _IMAGE_CACHE_FORMAT = 2, 3
 _EMBEDDED = (MNIST_5K, BOSTON)
 _FEW_ROWS = 60
-
-
-class Examples(NamedTuple):
-    inputs: NDArray[Any]  # images are bytes, by row, height, width and channel
-    labels: NDArray[Any]  # class numbers, or float quantities
-
-
-class Splits(NamedTuple):
-    train: Examples
-    test: Examples
-    lossy: bool = False
-
-    @property
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for values in (*self.train, *self.test):
-            digest.update(np.ascontiguousarray(values).data)
-        return digest.hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -206,10 +188,6 @@ def _is_whole(folder: Path, files: tuple[Any, ...]) -> bool:
     except (FileNotFoundError, EOFError, KeyError, ValueError):
         return False
     return True
-
-
-def is_own(name: str) -> bool:
-    return "@" in name and "/" not in name
 
 
 def _local_source(name: str) -> Path | None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
-from safl.experiments.experiment import Experiment
+from safl.learning.settings import TrainingSettings
 
 
 class Descent:
@@ -17,14 +17,14 @@ class Descent:
     def __init__(
         self,
         weights: list[Tensor],
-        experiment: Experiment,
+        settings: TrainingSettings,
         rate: float | Tensor,
         mu: float,
         is_usual: bool = False,
     ) -> None:
         self._is_usual = is_usual
         self.weights, self._rate, self._mu = weights, rate, mu
-        self._momentum, self._decay = experiment.momentum, experiment.weight_decay
+        self._momentum, self._decay = settings.momentum, settings.weight_decay
         self._anchors = [weight.detach().clone() for weight in weights] if mu else []
         self._velocities = [torch.zeros_like(weight) for weight in weights]
 

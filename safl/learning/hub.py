@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 import numpy as np
 
 from safl.errors import SaflError, unknown
-from safl.learning.data import Examples, Splits
+from safl.learning.examples import Examples, Splits
 from safl.learning.images import common_mode, decode, upright
 
 MAX_BYTES = 20_000_000_000

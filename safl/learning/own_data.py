@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safl.errors import SaflError
-from safl.learning.data import Data, Examples, Splits, cache_folder, is_cached, slug
+from safl.learning.data import Data, cache_folder, is_cached, slug
+from safl.learning.examples import Examples, Splits
 
 MAX_CLASSES = 100_000
 

@@ -8,8 +8,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from safl.errors import SaflError
-from safl.learning.catalog import BOSTON, DATASETS, KDD, MNIST_5K, defaults_of
-from safl.learning.data import Examples, Splits, is_own
+from safl.learning.catalog import BOSTON, DATASETS, KDD, MNIST_5K, defaults_of, is_own
+from safl.learning.examples import Examples, Splits
 from safl.learning.hub import read_images
 
 _SAFA_TRAIN_SHARE = 0.7

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 from safl.errors import SaflError
 from safl.learning.catalog import DatasetSpec
 from safl.learning.data import Data
+from safl.learning.settings import DataSettings
 from safl.seeds import keyed_rng
-
-if TYPE_CHECKING:
-    from safl.experiments.experiment import Experiment
 
 Rows = NDArray[np.intp]
 
@@ -92,12 +90,12 @@ class _Split(NamedTuple):
     number_slow: int
 
 
-def shards(experiment: "Experiment", data: Data | None = None) -> list[Shard]:
+def shards(settings: DataSettings, data: Data | None = None) -> list[Shard]:
     """Each client's rows. Without `data` only their counts mean anything, and those are right."""
-    split = _Split(*(getattr(experiment, name) for name in _Split._fields))
+    split = _Split(*(getattr(settings, name) for name in _Split._fields))
     split = split if split.slow_only_labels else split._replace(number_slow=0)
-    seed = experiment.seed if experiment.split_seed is None else experiment.split_seed
-    return _shards(experiment.dataset, data, split, seed)
+    seed = settings.seed if settings.split_seed is None else settings.split_seed
+    return _shards(settings.dataset, data, split, seed)
 
 
 @lru_cache(maxsize=32)

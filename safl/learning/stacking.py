@@ -20,7 +20,7 @@ from safl.learning.descent import Descent
 from safl.learning.network import MISFITS, Network, exactly
 from safl.learning.patches import ConvolutionAsProduct
 from safl.learning.splits import Rows
-from safl.learning.training import Learner, Lesson, Trained, initial_arrays
+from safl.learning.training import Learner, Lesson, Trained, Trainer, initial_arrays
 
 _MOST_CLIENTS, _FEWEST_CLIENTS = 256, 8
 _MOST_WORK_ON_CPU = 100_000  # weights × rows in a batch
@@ -41,21 +41,21 @@ class _WithLoss(nn.Module):
         return self._loss(self.module(inputs), labels)
 
 
-class Stacker:
-    """`size` is how many lessons to give `train` at once; 1 if this run gains nothing by it."""
+def fastest_trainer(learner: Learner, largest_shard: int) -> Trainer:
+    """The one place that chooses among trainers."""
+    stacker = Stacker(learner, largest_shard)
+    return stacker if stacker.size > 1 and stacker.is_right() else learner
 
+
+class Stacker:
     def __init__(self, learner: Learner, largest_shard: int) -> None:
-        self._learner, experiment = learner, learner.experiment
-        rows = min(experiment.batch_size, math.inf if experiment.local_steps else largest_shard)
+        self._learner, settings = learner, learner.settings
+        rows = min(settings.batch_size, math.inf if settings.local_steps else largest_shard)
         self._width = _ROW_MULTIPLE * math.ceil(rows / _ROW_MULTIPLE)
         self._with_loss = _WithLoss(learner.network)
         self.size = self._largest_stack()
-        if self.size > 1 and not self._is_right():
-            self.size = 1
 
     def train(self, lessons: list[Lesson]) -> list[Trained]:
-        if self.size == 1:
-            return list(map(self._learner.train, lessons))
         plans = list(map(self._learner.batches, lessons))
         # Padding would enter BatchNorm's statistics, so there only equal plans stack.
         exact = self._learner.network.normalises_batches
@@ -72,23 +72,23 @@ class Stacker:
         return [trained[index] for index in range(len(lessons))]
 
     def _largest_stack(self) -> int:
-        learner, experiment = self._learner, self._learner.experiment
+        learner, settings = self._learner, self._learner.settings
         if not learner.network.can_stack:
             return 1
         weights = sum(tensor.numel() for tensor in learner.state.values())
         if learner.device.type != "cpu":
-            inputs = self._width * math.prod(experiment.dataset.row_shape)
+            inputs = self._width * math.prod(settings.dataset.row_shape)
             return max(1, min(_MOST_CLIENTS, _MOST_WEIGHTS // weights, _MOST_INPUTS // inputs))
         is_dense = not any(tensor.ndim > 2 for tensor in learner.state.values())
         is_small = is_dense and weights * self._width <= _MOST_WORK_ON_CPU
-        return _MOST_CLIENTS if is_small and experiment.num_clients >= _FEWEST_CLIENTS else 1
+        return _MOST_CLIENTS if is_small and settings.num_clients >= _FEWEST_CLIENTS else 1
 
-    def _is_right(self) -> bool:
+    def is_right(self) -> bool:
         """Whether vmap takes the model, and its kernels agree with the plain ones.
 
         On the CPU, a client's result must also be the same to the bit in any company.
         """
-        learner, arrays = self._learner, initial_arrays(self._learner.experiment)
+        learner, arrays = self._learner, initial_arrays(self._learner.settings)
         plan = [np.arange(2), np.arange(2, 4)]
         lesson = Lesson(arrays, np.concatenate(plan), None, 1e-3)
         with suppress(*MISFITS):
@@ -112,7 +112,7 @@ class Stacker:
         learnt = [name for name, weight in module.named_parameters() if weight.requires_grad]
         rates = torch.tensor([lesson.learning_rate for lesson in lessons], device=learner.device)
         weights = [whole[name] for name in learnt]
-        descent = Descent(weights, learner.experiment, rates, lessons[0].proximal_mu)
+        descent = Descent(weights, learner.settings, rates, lessons[0].proximal_mu)
         # Tied weights stand under several names, and functional_call wants only the first.
         distinct = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
         losses_by_row = vmap(self._losses_by_row)

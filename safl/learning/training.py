@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from safl.arrays import as_record, values_of
 from safl.errors import SaflError
-from safl.experiments.experiment import Experiment
-from safl.learning.data import Data, Examples
+from safl.learning.data import Data
 from safl.learning.descent import Descent
+from safl.learning.examples import Examples
 from safl.learning.models import new_model
 from safl.learning.network import Network, exactly
+from safl.learning.settings import TrainingSettings
 from safl.learning.splits import Rows
 
 _EVALUATION_ROWS, _EVALUATION_VALUES = 200, 150_000  # a batch has at least so many of both
@@ -40,6 +41,12 @@ class Trained(NamedTuple):
     loss: float  # the mean over the task's examples
 
 
+class Trainer(Protocol):
+    size: int  # how many lessons it is best given at once
+
+    def train(self, lessons: list[Lesson]) -> list[Trained]: ...
+
+
 class Scores(NamedTuple):
     loss: float  # the mean over the rows
     accuracies: NDArray[np.float64]  # of each row
@@ -50,35 +57,35 @@ class Scores(NamedTuple):
         return {"loss": self.loss, "accuracy": accuracy}
 
 
-def initial_arrays(experiment: Experiment) -> ArrayRecord:
-    return _arrays_of(model_of(experiment))
+def initial_arrays(settings: TrainingSettings) -> ArrayRecord:
+    return _arrays_of(model_of(settings))
 
 
-def model_of(experiment: Experiment) -> nn.Module:
-    return new_model(experiment.resolved(experiment.model), experiment.dataset, experiment.seed)
+def model_of(settings: TrainingSettings) -> nn.Module:
+    return new_model(settings.resolved(settings.model), settings.dataset, settings.seed)
 
 
-def buffer_names(experiment: Experiment) -> set[str]:
+def buffer_names(settings: TrainingSettings) -> set[str]:
     """The model's arrays that are not weights."""
-    model = model_of(experiment)
+    model = model_of(settings)
     return model.state_dict().keys() - dict(model.named_parameters(remove_duplicate=False)).keys()
 
 
 class Learner:
     """One model in memory. Each task finds it as it was built, and loads its weights into it."""
 
-    def __init__(self, experiment: Experiment, data: Data) -> None:
-        self.experiment, self.device = experiment, usable_device(experiment.device)
-        self._data, self._spec = data, experiment.dataset
-        model = model_of(experiment).to(self.device)
+    size = 1
+
+    def __init__(self, settings: TrainingSettings, data: Data, fusing: bool = True) -> None:
+        self.settings, self.device = settings, usable_device(settings.device)
+        self._data, self._spec = data, settings.dataset
+        model = model_of(settings).to(self.device)
         self._takes_raw_pixels = getattr(model, "takes_raw_pixels", False)
-        # On a wall clock, the seconds that Numba needs to load would count as part of a task.
-        fusing = experiment.runtime == "virtual"
         self.network = Network(model, self._spec, *self._sample(), fusing)
         self.state = self.network.module.state_dict()
 
-    def train(self, lesson: Lesson) -> Trained:
-        return self.train_on(lesson, self.batches(lesson))
+    def train(self, lessons: list[Lesson]) -> list[Trained]:
+        return [self.train_on(lesson, self.batches(lesson)) for lesson in lessons]
 
     def train_on(self, lesson: Lesson, batches: list[Rows]) -> Trained:
         losses = []
@@ -86,7 +93,7 @@ class Learner:
             weights: list[Tensor] = list(network.module.parameters())
             descent = Descent(
                 weights,
-                self.experiment,
+                self.settings,
                 lesson.learning_rate,
                 lesson.proximal_mu,
                 network.is_known and self.device.type == "cpu",
@@ -113,13 +120,13 @@ class Learner:
         return Scores(float(both[0].mean()), both[1])
 
     def batches(self, lesson: Lesson) -> list[Rows]:
-        experiment, rows, rng = self.experiment, lesson.rows, lesson.rng
-        if rng and experiment.local_steps:
-            return list(rng.choice(rows, (experiment.local_steps, experiment.batch_size)))
-        if rng and experiment.shuffle:
-            orders = (rng.permutation(rows) for _ in range(experiment.local_epochs))
+        settings, rows, rng = self.settings, lesson.rows, lesson.rng
+        if rng and settings.local_steps:
+            return list(rng.choice(rows, (settings.local_steps, settings.batch_size)))
+        if rng and settings.shuffle:
+            orders = (rng.permutation(rows) for _ in range(settings.local_epochs))
             return [batch for order in orders for batch in self._epoch(order)]
-        return self._epoch(rows) * experiment.local_epochs
+        return self._epoch(rows) * settings.local_epochs
 
     def tensors(self, rows: Rows | Tensor, split: str = "train") -> tuple[Tensor, Tensor]:
         """`rows` may have any shape, which the inputs and labels then begin with."""
@@ -129,12 +136,12 @@ class Learner:
     def _evaluation_rows(self) -> int:
         """A larger batch is faster, but may change what a model or its loss gives."""
         if not self.network.is_by_row:
-            return self.experiment.batch_size
+            return self.settings.batch_size
         rows = max(_EVALUATION_ROWS, _EVALUATION_VALUES // math.prod(self._spec.row_shape))
         return rows * (1 if self.device.type == "cpu" else _GPU_BATCH_FACTOR)
 
     def _epoch(self, rows: Rows) -> list[Rows]:
-        batches = _cut(rows, self.experiment.batch_size)
+        batches = _cut(rows, self.settings.batch_size)
         if self.network.normalises_batches and len(batches) > 1 and len(batches[-1]) == 1:
             batches[-2:] = [np.concatenate(batches[-2:])]  # one row has no variance
         return batches

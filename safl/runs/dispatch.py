@@ -10,11 +10,10 @@ from joblib import cpu_count
 
 from safl import own_code
 from safl.errors import SaflError
-from safl.experiments.assembly import Work, build_strategy, play_virtually
+from safl.experiments.assembly import Work, build_fleet, build_strategy, play_virtually
 from safl.experiments.cost import run_size, task_size
 from safl.experiments.experiment import Experiment
 from safl.experiments.limits import check_size, check_timeout
-from safl.fleet.speeds import build_fleet
 from safl.learning.splits import shards
 from safl.own_code.travel import by_value, has_tensor_hooks
 from safl.processes import spread

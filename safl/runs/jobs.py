@@ -13,27 +13,25 @@ from safl.experiments.assembly import Work, play_virtually
 from safl.experiments.cost import Missing, expected_tasks
 from safl.experiments.experiment import Experiment
 from safl.experiments.limits import check_tables
+from safl.fleet.settings import FleetSettings
 from safl.learning.data import Data
 from safl.processes import spread
 from safl.runs.dispatch import check
 from safl.runs.progress import progress
 from safl.server.tables import LEARNING_COLUMNS, SemiAsyncResult
+from safl.settings import kebab
 from safl.store.fingerprint import Fingerprint, fingerprint
 from safl.store.record import Run, as_run
 from safl.store.store import Store
-from safl.strategies.catalog import AVERAGING
 
 _TASKS_WORTH_WORKERS = 15_000  # to schedule so many takes about as long as to start workers
 
 # Under a plain mean, these reach the model only through the order of updates.
 _TIMING_SETTINGS = {
-    *("name", "semiasync-deg", "staleness-decay", "max-staleness", "number-slow"),
-    *("polling-interval", "timeout", "max-seconds", "startup-seconds", "evaluation-seconds"),
-    *("fast-compute-seconds", "slow-compute-seconds", "slow-sleep-seconds", "compute-spread"),
-    *("fleet-seconds", "node-poll-seconds", "min-available-nodes", "lag-tolerance"),
-    *("round-deadline", "client-rate-std", "batches-per-second", "link-mbps", "model-megabytes"),
-    *("crash-prob", "silent-crashes", "offline-prob", "offline-seconds"),
-    *("drift-std", "drift-seconds", "drifting-slow"),
+    *map(kebab, FleetSettings.own_fields()),
+    *("fleet-seconds", "node-poll-seconds", "number-slow", "evaluation-seconds"),
+    *("name", "semiasync-deg", "staleness-decay", "max-staleness", "lag-tolerance"),
+    *("polling-interval", "round-deadline", "max-seconds", "min-available-nodes"),
 }
 
 
@@ -51,7 +49,7 @@ class Job:
         experiment, settings = self.experiment, self.experiment.settings()
         # These two make the shards, or which rounds are evaluated, depend on the timing.
         is_timed = experiment.slow_only_labels or experiment.evaluation_interval
-        timing = _TIMING_SETTINGS if experiment.name in AVERAGING and not is_timed else ()
+        timing = _TIMING_SETTINGS if experiment.is_plain_mean and not is_timed else ()
         learning = {key: value for key, value in settings.items() if key not in timing}
         return json.dumps(learning), self.schedule.order_digest()
 

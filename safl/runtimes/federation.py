@@ -13,7 +13,6 @@ from typing import Any
 
 import tomli_w
 
-import safl
 from safl.errors import SaflError
 from safl.experiments.assembly import Work
 from safl.files import resource
@@ -44,7 +43,7 @@ class Federation:
         # `flwr run` reads every file below its app, which in a checkout includes .venv.
         self._app = self._home / "app"
         only_source = shutil.ignore_patterns("__pycache__", "bundled")
-        shutil.copytree(Path(safl.__file__).parent, self._app / "safl", ignore=only_source)
+        shutil.copytree(Path(__file__).parents[1], self._app / "safl", ignore=only_source)
         shutil.copy(resource("pyproject.toml"), self._app)
 
     def start_supernode(self, client: int) -> subprocess.Popen[bytes]:

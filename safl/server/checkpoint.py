@@ -10,6 +10,7 @@ from safl.errors import SaflError
 from safl.files import atomic_file
 from safl.server import codec
 from safl.server.identity import Identity
+from safl.server.strategy_state import StrategyState
 from safl.server.tables import TABLE_FILES, Tables
 
 FORMAT_VERSION = 4
@@ -27,7 +28,7 @@ class Checkpoints:
         self._seconds_saving = 0.0
         folder.mkdir(parents=True, exist_ok=True)
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self, strategy: StrategyState) -> dict[str, Any] | None:
         path = self._path
         if not path.exists():
             taken = [name for name in TABLE_FILES if path.with_name(name).exists()]
@@ -43,11 +44,13 @@ class Checkpoints:
             raise SaflError(f"{path} is not a checkpoint ({error}). Use another folder.") from None
         if version > FORMAT_VERSION:
             raise SaflError(f"{path} has checkpoint format {version}. Upgrade safl to read it.")
+        if version < 3:
+            raise SaflError(f"{path} is from before safl's first release. Use another folder.")
+        if version == 3:
+            identity["strategy"] = identity["strategy"][0]
         if difference := self._identity.difference_from(identity):
             raise SaflError(f"{path} is of a run with {difference}")
-        for migrate in (_from_format_1, _from_format_2)[version - 1 :]:
-            state = migrate(state)
-        return state
+        return _from_format_3(state, strategy) if version == 3 else state
 
     def save(
         self,
@@ -75,14 +78,7 @@ class Checkpoints:
             codec.dump(saved, file)
 
 
-def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had no queue of replies, and no task that crashes."""
-    if grid := state["link"]:
-        grid["pending"] = [(*task, False) for task in grid["pending"]]
-    return state | {"queue": []}
-
-
-def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 had no evaluation by time, so the time of the last one does not matter."""
-    last = max([0, *state["central_metrics"], *state["evaluated_clients"]])
-    return state | {"evaluated": (last, 0.0)}
+def _from_format_3(state: dict[str, Any], strategy: StrategyState) -> dict[str, Any]:
+    """There the strategy kept the earlier models, and had no parts."""
+    models = state["strategy"][0].pop("_models", {})
+    return state | {"models": models, "strategy": strategy.sorted_by_owner(state["strategy"])}

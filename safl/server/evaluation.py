@@ -3,16 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from logging import getLogger
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from flwr.app import Message, MetricRecord
 
 from safl.server.link import Link
 from safl.server.metrics import Metrics, with_rare
+from safl.server.options import Options
 from safl.server.replies import find_fault
-
-if TYPE_CHECKING:
-    from safl.strategies.fedsasync import FedSaSync
 
 log = getLogger("flwr")
 
@@ -26,9 +24,7 @@ class _Request(NamedTuple):
 class Evaluations:
     """Collects replies whenever they come, and credits them to the round that they evaluate."""
 
-    def __init__(
-        self, strategy: "FedSaSync", link: Link, timeout: float, reported: Metrics
-    ) -> None:
+    def __init__(self, strategy: Options, link: Link, timeout: float, reported: Metrics) -> None:
         self._reported = reported
         self.metrics: dict[int, MetricRecord] = {}
         self.clients_by_round: dict[int, int] = {}

@@ -2,16 +2,14 @@
 
 import hashlib
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord
 
 from safl.own_code.digest import digests_by_name, shallow_digest
 from safl.server.link import Link
+from safl.server.options import Options
 from safl.server.strategy_state import StrategyState
-
-if TYPE_CHECKING:
-    from safl.strategies.fedsasync import FedSaSync
 
 _EXPERIMENT, _WEIGHTS = "experiment", "first model"
 _ADVICE = {
@@ -22,7 +20,7 @@ _ADVICE = {
 class Identity:
     def __init__(
         self,
-        strategy: "FedSaSync",
+        strategy: Options,
         state: StrategyState,
         link: Link,
         arrays: ArrayRecord,

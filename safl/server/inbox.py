@@ -3,8 +3,9 @@
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from logging import getLogger
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from flwr.app import ArrayRecord, Error, Message, MessageType, RecordDict
 
@@ -12,16 +13,13 @@ from safl.errors import SaflError
 from safl.server.evaluation import Evaluations
 from safl.server.ledger import Ledger, Task
 from safl.server.link import Link
+from safl.server.options import Options
+from safl.server.parts import Part, Parts
 from safl.server.replies import Fault, metric_in
-
-if TYPE_CHECKING:
-    from safl.strategies.fedsasync import FedSaSync
 
 log = getLogger("flwr")
 
 _WARNINGS_OF_A_KIND = 5
-# Beyond both of these, a round folds replies into its mean as they come.
-_REPLIES_HELD, _BYTES_HELD = 4, 32_000_000
 _REPLIES_QUEUED = 64
 _NODES_THAT_SHOW_A_MISFIT = 10
 
@@ -44,7 +42,8 @@ class Harvest:
 
 @dataclass
 class Inbox:
-    strategy: "FedSaSync"
+    strategy: Options
+    parts: Parts
     link: Link
     ledger: Ledger
     evaluations: Evaluations
@@ -56,15 +55,17 @@ class Inbox:
     # Until a reply is usable, the nodes whose replies had each fault.
     _misfits: dict[Fault, set[int]] | None = field(default_factory=dict)
 
+    @cached_property
+    def listeners(self) -> list[Part]:
+        return self.parts.distinct()
+
     def collect(
         self, server_round: int, model: ArrayRecord, is_last: bool, dispatch: Callable[[], None]
     ) -> Harvest:
         """Poll until the strategy has enough, nothing is outstanding, or the time is up."""
-        strategy, harvest = self.strategy, Harvest()
+        strategy, (sending, trigger, merge), harvest = self.strategy, self.parts, Harvest()
         round_ends = self.link.now + strategy.round_deadline
-        most_held = None
-        if model and strategy.can_fold and not strategy.takes_exactly:
-            most_held = max(_REPLIES_HELD, _BYTES_HELD // model.count_bytes())
+        most_held = None if trigger.takes_exactly else merge.most_held(model)
         while True:
             busy_before = len(self.ledger.roster.busy)
             self._take(server_round, model, harvest, most_held)
@@ -73,8 +74,10 @@ class Inbox:
             if not self._is_full(harvest):  # or a reply that is due may not have been pulled yet
                 self._expire_tasks()
             now = self.ledger.roster.now = self.link.now
-            is_enough = self._is_full(harvest) or strategy.has_enough(harvest.nodes, is_last)
-            refills = strategy.asynchronous and (not is_enough or strategy.restarts_before_step)
+            is_enough = self._is_full(harvest) or trigger.has_enough(harvest.nodes, is_last)
+            refills = sending.asynchronous and (not is_enough or sending.restarts_before_step)
+            if refills and is_last and not is_enough:  # or a last wait for all would never end
+                refills = not trigger.has_enough(harvest.nodes, False)
             if refills and len(self.ledger.roster.busy) < busy_before:
                 dispatch()
             if is_enough or not self.ledger.in_flight or now + 1e-9 >= round_ends:
@@ -83,7 +86,7 @@ class Inbox:
                 harvest.out_of_time = True
                 return harvest
             expiry = self.ledger.oldest_dispatch + self.timeout
-            deadline = min(expiry, round_ends, strategy.max_seconds, strategy.ask_again_at)
+            deadline = min(expiry, round_ends, strategy.max_seconds, trigger.ask_again_at)
             self.link.wait_for_poll(strategy.polling_interval, deadline)
 
     def fail(self, task: Task, fault: Fault) -> None:
@@ -134,7 +137,7 @@ class Inbox:
         outstanding: Any = self.ledger.in_flight
         if self.evaluations.in_flight:
             outstanding = ChainMap(outstanding, self.evaluations.in_flight)
-        part = _REPLIES_QUEUED if self.strategy.takes_exactly else most_held
+        part = _REPLIES_QUEUED if self.parts.trigger.takes_exactly else most_held
         for replies in self.link.pull_in_parts(outstanding.keys(), part):
             now = self.link.now
             for message_id, reply in self.evaluations.take_own(replies):
@@ -160,15 +163,17 @@ class Inbox:
             if self._admit(task, reply, model):
                 harvest.arrivals.append(arrival)
                 harvest.nodes.append(task.node)
-                self.strategy.observe(task)
+                for part in self.listeners:
+                    part.observe(task)
                 if most_held and len(harvest.nodes) > most_held:
-                    self.strategy.fold(reply, server_round)
+                    self.parts.merge.fold(reply, server_round)
 
     def _is_full(self, harvest: Harvest) -> bool:
-        return self.strategy.takes_exactly and len(harvest.nodes) == self.strategy.semiasync_deg
+        trigger = self.parts.trigger
+        return trigger.takes_exactly and len(harvest.nodes) == trigger.semiasync_deg
 
     def _admit(self, task: Task, reply: Message, model: ArrayRecord) -> bool:
-        if fault := self.strategy.find_fault(reply, model):
+        if fault := self.parts.merge.find_fault(reply, model):
             if self._misfits is not None:
                 self._misfits.setdefault(fault, set()).add(task.node)
             self.fail(task, fault)

@@ -1,11 +1,11 @@
-"""Dispatch, collect, aggregate, evaluate. The strategy says whom, when and how."""
+"""Dispatch, collect, aggregate, evaluate. A strategy's parts say whom, when and how."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from logging import getLogger
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
@@ -20,16 +20,13 @@ from safl.server.inbox import Harvest, Inbox
 from safl.server.ledger import Ledger
 from safl.server.link import link_to
 from safl.server.metrics import Metrics, with_rare
+from safl.server.options import Options
+from safl.server.parts import Parts
 from safl.server.replies import Fault
 from safl.server.strategy_state import StrategyState
 from safl.server.tables import ROUND_COLUMNS, SemiAsyncResult, tidy
 
-if TYPE_CHECKING:
-    from safl.strategies.fedsasync import FedSaSync
-
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
-
-MAX_ROUNDS = 1_000_000
 
 log = getLogger("flwr")
 
@@ -42,7 +39,8 @@ class _Moment(NamedTuple):
 class ServerLoop:
     def __init__(
         self,
-        strategy: "FedSaSync",
+        strategy: Options,
+        parts: Parts,
         grid: Grid,
         initial_arrays: ArrayRecord,
         timeout: float,
@@ -52,15 +50,17 @@ class ServerLoop:
     ) -> None:
         if not timeout > 0:
             raise SaflError(f"timeout must be more than 0 seconds, not {timeout}.")
-        self.strategy = strategy
+        self.strategy, self.parts = strategy, parts
         self.train_config, self.evaluate_config = train_config, evaluate_config
         self.evaluate_fn = evaluate_fn
         self.link = link_to(grid)
         self.ledger = Ledger()
-        strategy.roster = self.ledger.roster
+        for part in parts.distinct():
+            part.options, part.roster = strategy, self.ledger.roster
+            part.reset()
         self._reported = Metrics(strategy.weighted_by_key)
         self.evaluations = Evaluations(strategy, self.link, timeout, self._reported)
-        self.inbox = Inbox(strategy, self.link, self.ledger, self.evaluations, timeout)
+        self.inbox = Inbox(strategy, parts, self.link, self.ledger, self.evaluations, timeout)
         self.result = SemiAsyncResult(arrays=initial_arrays)
         self._rows: list[dict[str, float]] = []
         self._evaluated = _Moment(0, 0.0)
@@ -72,12 +72,12 @@ class ServerLoop:
             self._checkpoints = Checkpoints(strategy.checkpoint_dir, identity)
 
     def run(self, num_rounds: int) -> SemiAsyncResult:
-        saved = self._checkpoints.load() if self._checkpoints else None
+        saved = self._checkpoints.load(self._strategy_state) if self._checkpoints else None
         strategy = self.strategy
-        degree, minimum = strategy.semiasync_deg, strategy.min_available_nodes
+        degree, minimum = self.parts.trigger.semiasync_deg, strategy.min_available_nodes
         wanted = f"semiasync_deg is {degree} and min_available_nodes is {minimum}"
         # An asynchronous node can reply more than once in a round.
-        needed = max(1 if strategy.asynchronous else degree, minimum)
+        needed = max(1 if self.parts.dispatch.asynchronous else degree, minimum)
         self.link.wait_for_nodes(needed, wanted, self.inbox.timeout)
         if saved:
             self._restore(saved, num_rounds)
@@ -127,13 +127,14 @@ class ServerLoop:
         self.strategy.before_round(server_round)
         self.ledger.roster.resting.clear()
         self._restart_laggards(server_round)
+        self._keep_models(server_round)
         dispatch = partial(self._dispatch, server_round)
         dispatch()
         harvest = self.inbox.collect(server_round, self.result.arrays, is_last, dispatch)
         collected, cpu_seconds = self.link.now, time.process_time() - cpu_before
         if harvest.out_of_time:
             self.result.stop_reason = "max_seconds"
-            if not self.strategy.has_enough(harvest.nodes, is_last=False):
+            if not self.parts.trigger.has_enough(harvest.nodes, is_last=False):
                 return False
         used = self._aggregate(server_round, harvest)
         if is_last or self._is_due_for_evaluation(server_round):
@@ -155,11 +156,21 @@ class ServerLoop:
             if server_round - task.sent_round > tolerance:
                 self.inbox.abandon(message_id).outcome = "deprecated"
 
+    def _keep_models(self, server_round: int) -> None:
+        roster = self.ledger.roster
+        needed: Set[int] = roster.rounds_in_use.keys() if self.parts.merge.needs_bases else set()
+        if kept := self.parts.dispatch.rounds_to_keep():
+            needed |= set(kept)
+        roster.keep_models(server_round, self.result.arrays, needed)
+
     def _dispatch(self, server_round: int) -> None:
         model, grid = self.result.arrays, self.link.grid
         config = self.train_config.copy()
-        config[SENT_AT] = self.link.now
+        config[SENT_AT] = self.ledger.roster.now = self.link.now
         messages = list(self.strategy.configure_train(server_round, model, config, grid))
+        nodes = [message.metadata.dst_node_id for message in messages]
+        for part in self.inbox.listeners:
+            part.note_dispatch(nodes)
         messages, sent_at = self.link.outliving(messages, self.inbox.timeout), self.link.now
         for message, message_id in zip(messages, self.link.push(messages), strict=True):
             node, group = message.metadata.dst_node_id, message.metadata.group_id
@@ -172,11 +183,12 @@ class ServerLoop:
     def _aggregate(self, server_round: int, harvest: Harvest) -> int:
         """Returns how many updates entered the model."""
         arrays = metrics = None
-        picked = self.strategy.pick(harvest.nodes)
-        if len(harvest.arrivals) >= self.strategy.min_updates:
+        picked = self.parts.trigger.pick(harvest.nodes)
+        if len(harvest.arrivals) >= self.parts.merge.min_updates:
             # Float sums depend on their order, and the order of arrival should not matter.
             replies = [reply for _, reply in sorted(harvest.arrivals, key=lambda a: a.task.node)]
             rare = self._reported.make_alike(replies)
+            self.parts.trigger.note_round(replies)
             arrays, metrics = self.strategy.aggregate_train(server_round, replies)
             metrics = with_rare(metrics, rare)
         if metrics is not None:
@@ -242,6 +254,7 @@ class ServerLoop:
             "queue": self.inbox.snapshot() if self.link.is_virtual else [],
             "ledger": self.ledger.snapshot(),
             "link": self.link.snapshot(),
+            "models": self.ledger.roster.models,
             "strategy": self._strategy_state.snapshot(),
         }
 
@@ -264,6 +277,8 @@ class ServerLoop:
         self.inbox.restore(state["queue"])
         self.link.restore(state["link"])
         self.link.set_time(self._rows[-1]["time"])
+        self.ledger.roster.models = state["models"]
         self._strategy_state.restore(state["strategy"])
         if not self.link.is_virtual:
-            self.strategy.forget_nodes()
+            for part in self.parts.distinct():
+                part.forget_nodes()

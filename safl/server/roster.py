@@ -2,9 +2,30 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Protocol
 
+from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
+
+
+class View(Protocol):
+    """What a strategy's parts may read of a Roster."""
+
+    @property
+    def nodes(self) -> Sequence[int]: ...
+    @property
+    def free(self) -> Sequence[int]: ...
+    @property
+    def busy(self) -> Mapping[int, int]: ...
+    @property
+    def resting(self) -> Set[int]: ...
+    @property
+    def models(self) -> Mapping[int, ArrayRecord]: ...
+    @property
+    def tasks_sent(self) -> int: ...
+    @property
+    def now(self) -> float: ...
 
 
 class Roster:
@@ -15,7 +36,8 @@ class Roster:
         self.resting: set[int] = set()  # these keep failing, so they wait for the next round
         self.rounds_in_use = Counter[int]()
         self.tasks_sent = 0
-        self.now = 0.0  # on the run's clock, when a strategy is asked whether it has enough
+        self.models: dict[int, ArrayRecord] = {}  # by round: this one's, and those still needed
+        self.now = 0.0  # on the run's clock, when a part is asked
         self._listed: Iterable[int] = []
 
     def refresh(self, grid: Grid) -> None:
@@ -23,6 +45,11 @@ class Roster:
         if listed is not self._listed or not isinstance(listed, tuple):
             self._listed, self.nodes = listed, sorted(set(listed))
             self.free = [node for node in self.nodes if node not in self.busy]
+
+    def keep_models(self, server_round: int, model: ArrayRecord, earlier: Set[int]) -> None:
+        if len(self.models) > 1.1 * len(earlier):  # with thousands in use, not in every round
+            self.models = {sent: each for sent, each in self.models.items() if sent in earlier}
+        self.models[server_round] = model
 
     def occupy(self, node: int, model_round: int) -> None:
         self._forget_task(node)

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from safl.server import codec
-from safl.server.roster import Roster
 
 # A resumed run may have other limits and wait for other nodes.
 _MAY_CHANGE = {"max_seconds", "min_available_nodes", "timeout"}
-_OF_THE_CALL = {"given", "is_started"}
+_OF_THE_CALL = {"given", "options", "parts", "roster", "train_config"}
 
 
 class StrategyState:
@@ -34,12 +33,13 @@ class StrategyState:
     def settings(self) -> dict[str, Any]:
         scalars = {name: value for initial in self._initial for name, value in initial.items()}
         kept = {name: value for name, value in scalars.items() if name not in _MAY_CHANGE}
-        return {"strategy": [type(part).__name__ for part in self._parts], **kept}
+        strategy, *parts = (type(part).__name__ for part in self._parts)
+        return {"strategy": strategy, "part of the strategy": parts, **kept}
 
     def is_storable(self) -> bool:
         return all(
             callable(value)
-            or isinstance(value, Path | Roster)
+            or isinstance(value, Path)
             or any(value is part for part in self._parts)
             or codec.can_store(value)
             for part in self._parts
@@ -59,6 +59,16 @@ class StrategyState:
     def restore(self, states: list[dict[str, Any]]) -> None:
         for part, state in zip(self._parts, states, strict=True):
             vars(part).update(state)
+
+    def sorted_by_owner(self, states: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Format 3 had the strategy's attributes, and perhaps one helper's, whatever their part."""
+        owned: list[dict[str, Any]] = [{} for _ in self._parts]
+        places = range(len(owned))
+        for state, order in zip(states, (places, places[::-1]), strict=False):
+            for name, value in state.items():
+                owners = (place for place in order if hasattr(self._parts[place], name))
+                owned[next(owners, order[0])][name] = value
+        return owned
 
 
 def _attributes(part: object) -> dict[str, Any]:

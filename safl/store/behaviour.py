@@ -15,15 +15,14 @@ from flwr.clientapp import ClientApp
 
 from safl.arrays import as_record, values_of
 from safl.experiments.assembly import flower_log
-from safl.experiments.experiment import OF_THE_LOOP
 from safl.fleet import Fleet
 from safl.fleet.emulation import RESOURCES
 from safl.seeds import keyed_rng
-from safl.strategies.catalog import own_keywords
-from safl.strategies.fedsasync import FedSaSync
 from safl.strategies.levelled import Levelled
 from safl.strategies.rule import RememberingRule
 from safl.strategies.semiasync import SemiAsync
+from safl.strategies.settings import OF_THE_LOOP
+from safl.strategies.strategy import Strategy
 from safl.virtual.grid import VirtualGrid
 
 _LAYERS = {"wide": (3, 5), "tall": (6, 2, 2), "bias": (3,), "norm.running_var": (2,)}
@@ -36,7 +35,7 @@ class _Trial(NamedTuple):
     rounds: int
     degree: int
     keywords: dict[str, Any] = {}  # noqa: RUF012  Each goes to the strategies that take it.
-    only_for: type = FedSaSync  # what only one family can show costs the others no time
+    only_for: type = Strategy  # what only one family can show costs the others no time
     layers: dict[str, tuple[int, ...]] = {"bias": (3,)}  # noqa: RUF012
     scale: float = 1.0  # of the first weights
     speeds: tuple[float, ...] = _SPEEDS
@@ -71,7 +70,7 @@ _TRIALS = (
 
 
 @cache
-def behaviour(kind: type[FedSaSync], **modes: Any) -> dict[str, Any]:
+def behaviour(kind: type[Strategy], **modes: Any) -> dict[str, Any]:
     """A digest of all schedules, and a few numbers of each trial's models."""
     with flower_log(_SILENT), np.errstate(all="ignore"):
         found = [_outcome(each, kind, modes) for each in _TRIALS if issubclass(kind, each.only_for)]
@@ -79,9 +78,7 @@ def behaviour(kind: type[FedSaSync], **modes: Any) -> dict[str, Any]:
     return {"times": times, "models": [float(f"{x:.6g}") for _, xs in found for x in xs]}
 
 
-def _outcome(
-    trial: _Trial, kind: type[FedSaSync], modes: dict[str, Any]
-) -> tuple[Any, list[float]]:
+def _outcome(trial: _Trial, kind: type[Strategy], modes: dict[str, Any]) -> tuple[Any, list[float]]:
     models: list[Any] = []
 
     def note(server_round: int, arrays: ArrayRecord) -> None:
@@ -104,8 +101,8 @@ def _outcome(
     return (result.schedule_digest(), evaluated), numbers
 
 
-def _strategy(trial: _Trial, kind: type[FedSaSync], modes: dict[str, Any]) -> FedSaSync:
-    taken = {*OF_THE_LOOP, "min_available_nodes", *own_keywords(kind)} - kind.unused.keys()
+def _strategy(trial: _Trial, kind: type[Strategy], modes: dict[str, Any]) -> Strategy:
+    taken = {*OF_THE_LOOP, *kind.keywords()} - kind.unused.keys()
     keywords: dict[str, Any] = {"fraction_evaluate": 0.0, "evaluate_every": 5, **trial.keywords}
     keywords["semiasync_deg"] = kind.fixed_degree(trial.nodes, 1) or trial.degree
     return kind(**{name: value for name, value in keywords.items() if name in taken}, **modes)

@@ -29,7 +29,10 @@ from safl.server.tables import SemiAsyncResult
 from safl.staleness import as_rule
 from safl.store.behaviour import behaviour
 from safl.store.earlier import changed_since_0_4
-from safl.strategies.catalog import STRATEGIES, built_in, own_keywords
+from safl.strategies.catalog import STRATEGIES, built_in, is_users
+from safl.strategies.fedbuff import FedBuff
+from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.rule import UpdateRule
 from safl.virtual.execution import seeded
 
 Fingerprint = dict[str, Any]
@@ -115,10 +118,6 @@ def _own_text(experiment: Experiment) -> dict[str, str]:
     return found
 
 
-def is_users(kind: type) -> bool:
-    return not kind.__module__.startswith("safl.")
-
-
 def _set_by(kind: type, strategy: object) -> dict[str, Any]:
     """The attributes that the user's own methods assign."""
     reach = Reach(kind, deep=False)
@@ -132,8 +131,9 @@ def _trials(experiment: Experiment) -> dict[str, Any]:
     kind, given = experiment.strategy, strategy_keywords(experiment)
     if is_users(kind):
         known = set(map(built_in, STRATEGIES))
-        kind = next(parent for parent in kind.__mro__ if parent in known)
-    modes = own_keywords(kind).keys() & given.keys() & {"memory", "synchronous"}
+        plainest = FedBuff if issubclass(kind, UpdateRule) else FedSaSync
+        kind = next((parent for parent in kind.__mro__ if parent in known), plainest)
+    modes = kind.keywords().keys() & given.keys() & {"memory", "synchronous"}
     return behaviour(kind, **{name: given[name] for name in sorted(modes)})
 
 

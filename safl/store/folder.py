@@ -15,7 +15,6 @@ from safl.server import checkpoint
 from safl.server.tables import SemiAsyncResult
 from safl.store.fingerprint import Fingerprint, fingerprint, what_changed
 from safl.store.record import FILES, RUNNING, Run, provenance, read_about, refuse_others_files
-from safl.strategies.catalog import STRATEGIES
 
 _REHEARSED_ROUNDS = 50
 _REPLACED = ".replaced"  # the run that is being overwritten, until its successor is whole
@@ -79,7 +78,7 @@ def _set_aside(folder: Path) -> None:
 
 def _rehearsal_of_own_strategy(experiment: Experiment) -> SemiAsyncResult | None:
     """A user may have edited it since the checkpoint. Its length is fixed, as a run's may grow."""
-    if experiment.name in STRATEGIES:
+    if experiment.is_built_in:
         return None
     short = experiment.replace(num_server_rounds=_REHEARSED_ROUNDS, max_seconds=None)
     return play_virtually(Work(short))

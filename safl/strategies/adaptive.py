@@ -1,42 +1,53 @@
 """Two published ways to choose M, on AutoSaSync's merge rule, so that only that choice differs."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
+from flwr.app import Message, MetricRecord
 
 from safl.errors import SaflError
-from safl.fleet.emulation import SENT_AT
-from safl.strategies.forecast import Forecasting
+from safl.server.parts import Trigger
+from safl.server.replies import metric_in, only
+from safl.strategies.forecast import CHOOSES_M, Forecast
 from safl.strategies.levelled import Levelled
-from safl.strategies.rule import Update
-from safl.strategies.vectors import Vector
+from safl.strategies.triggers import checked_degree
 
 
 class AdaSync(Levelled):
+    def __init__(self, *, semiasync_deg: int, **keywords: Any) -> None:
+        super().__init__(trigger=ByLoss(semiasync_deg), **keywords)
+
+
+class BackupWorkers(Levelled):
+    unused = CHOOSES_M
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(trigger=ByThroughput(), **keywords)
+
+
+class ByLoss(Trigger):
     """Dutta, Wang and Joshi, arXiv:2003.10579: M = M₀ √(first loss / current loss).
 
     M₀ is `semiasync_deg`. M is set in each round, where the paper sets it at intervals.
     """
 
+    def __init__(self, semiasync_deg: int) -> None:
+        self.semiasync_deg = checked_degree(semiasync_deg)
+
     def reset(self) -> None:
-        super().reset()
         self.losses: list[float] = []  # the first and the latest
 
     def has_enough(self, nodes: list[int], is_last: bool) -> bool:
         first, latest = self.losses or (1, 1)
         return len(nodes) >= max(1, round(self.semiasync_deg * math.sqrt(first / latest)))
 
-    def change(self, model: Vector, updates: list[Update]) -> Vector:
-        loss = _training_loss(updates)
+    def note_round(self, replies: list[Message]) -> None:
+        loss = _training_loss(self, replies)
         self.losses = [*(self.losses[:1] or [loss]), loss]
-        return super().change(model, updates)
 
 
-class BackupWorkers(Forecasting):
+class ByThroughput(Forecast):
     """The blind rule of Xu, Neglia and Sebastianelli, arXiv:2004.14696: M maximises k / T(k).
 
     T(k) is the forecast time to k replies. After a loss that rose by over 1%, M must grow. The
@@ -47,34 +58,31 @@ class BackupWorkers(Forecasting):
         super().reset()
         self.degree, self.fewest, self.loss = math.inf, 1, math.inf
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        messages = list(super().configure_train(server_round, arrays, config, grid))
-        out = [*self.roster.busy, *(message.metadata.dst_node_id for message in messages)]
-        if not self.forecast.log_seconds.keys().isdisjoint(out):
-            now: Any = config[SENT_AT]
-            left = self.forecast.tasks_of(out)[0] - self.forecast.ages(out, now)
+    def note_dispatch(self, nodes: list[int]) -> None:
+        super().note_dispatch(nodes)
+        out = [*self.roster.busy, *nodes]
+        if not self.log_seconds.keys().isdisjoint(out):
+            left = self.tasks_of(out)[0] - self.ages(out, self.roster.now)
             # An overdue reply is taken to need as long again.
             rates = np.arange(1, len(out) + 1) / np.sort(np.abs(left) + 1e-9)
             fewest = min(self.fewest, len(out))
             self.degree = fewest + int(rates[fewest - 1 :].argmax())
-        return messages
 
     def has_enough(self, nodes: list[int], is_last: bool) -> bool:
         return len(nodes) >= self.degree
 
-    def change(self, model: Vector, updates: list[Update]) -> Vector:
-        before, self.loss = self.loss, _training_loss(updates)
-        self.fewest = len(updates) + 1 if self.loss > 1.01 * before else 1
-        return super().change(model, updates)
+    def note_round(self, replies: list[Message]) -> None:
+        before, self.loss = self.loss, _training_loss(self, replies)
+        self.fewest = len(replies) + 1 if self.loss > 1.01 * before else 1
 
 
-def _training_loss(updates: list[Update]) -> float:
-    if any("train_loss" not in each.metrics for each in updates):
-        if not updates[0].model.size:  # a run without training
+def _training_loss(trigger: Trigger, replies: list[Message]) -> float:
+    metrics: list[Any] = [only(reply, MetricRecord) for reply in replies]
+    if any("train_loss" not in each for each in metrics):
+        if not any(trigger.roster.models.values()):  # a run without training
             return 1.0
         raise SaflError("This strategy needs a metric named train_loss in each training reply.")
-    losses = [np.mean(each.metrics["train_loss"]) for each in updates]  # it may be a list
-    mean = float(np.average(losses, weights=[each.examples for each in updates]))
+    losses = [np.mean(each["train_loss"]) for each in metrics]  # it may be a list
+    examples = [metric_in(reply, trigger.options.weighted_by_key) for reply in replies]
+    mean = float(np.average(losses, weights=examples))
     return mean if 1e-12 < mean < math.inf else 1e-12

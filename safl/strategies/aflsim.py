@@ -45,7 +45,6 @@ class AFLSim(RememberingRule):
     def nodes_to_train(self, server_round: int, grid: Grid) -> list[int]:
         if self.asynchronous:
             return super().nodes_to_train(server_round, grid)
-        self.roster.refresh(grid)
         return sample(self.roster.free, self.semiasync_deg, self.seed, "train", server_round)
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:

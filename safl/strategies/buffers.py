@@ -8,9 +8,27 @@ from flwr.app import ArrayRecord
 
 from safl.arrays import is_finite, values_of
 from safl.errors import SaflError
+from safl.server.parts import Merge
 
 # In torch, Keras and Flax. A step could make a variance negative.
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance", "batch_stats")
+
+
+class Stepping(Merge):
+    """A merge that steps. `buffers` names arrays to average, beside those that safl recognises."""
+
+    needs_bases = True
+    buffers: set[str]
+    _averaged: set[str] | None = None
+
+    def _name_buffers(self, names: Collection[str] | None) -> None:
+        self.buffers = {names} if isinstance(names, str) else set(map(str, names or ()))
+
+    def _buffers_of(self, model: ArrayRecord, server_round: int) -> set[str]:
+        """Decided on the first model, so that vectors keep their length."""
+        if self._averaged is None or server_round == 1:
+            self._averaged = (buffers_of if self.needs_bases else kept_apart)(model, self.buffers)
+        return self._averaged
 
 
 def buffers_of(model: ArrayRecord, named: Collection[str] = ()) -> set[str]:

@@ -15,4 +15,4 @@ class CA2FL(RememberingRule):
     def change(self, model: Vector, updates: list[Update]) -> Vector:
         mean_before = self.total / self.num_nodes
         corrections = sum(self.remember(update.node, update.delta) for update in updates)
-        return mean_before + corrections / self.semiasync_deg
+        return mean_before + corrections / max(self.semiasync_deg, len(updates))

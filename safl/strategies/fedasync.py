@@ -22,7 +22,6 @@ class FedAsync(UpdateRule):
         staleness_decay: Decay = "polynomial",
         **keywords: Any,
     ) -> None:
-        keywords.setdefault("semiasync_deg", 1)
         super().__init__(
             server_learning_rate=server_learning_rate, staleness_decay=staleness_decay, **keywords
         )

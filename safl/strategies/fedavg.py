@@ -5,7 +5,3 @@ from safl.strategies.fedsasync import FedSaSync
 
 class FedAvg(FedSaSync):
     waits_for_all = True
-
-    @classmethod
-    def fixed_degree(cls, num_nodes: int, fraction_train: float) -> int:
-        return num_nodes

@@ -16,8 +16,10 @@ class FedBuff(UpdateRule):
     asynchronous = True
 
     def __init__(self, *, staleness_decay: Decay = "polynomial", **keywords: Any) -> None:
-        keywords.setdefault("semiasync_deg", 10)  # an Experiment knows N, and takes half of it
+        if "trigger" not in keywords:  # an Experiment knows N, and gives half of it
+            keywords.setdefault("semiasync_deg", 10)
         super().__init__(staleness_decay=staleness_decay, **keywords)
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:
-        return np.asarray(sum(each.weight * each.delta for each in updates)) / self.semiasync_deg
+        size = max(self.semiasync_deg, len(updates))  # another trigger may give more
+        return np.asarray(sum(each.weight * each.delta for each in updates)) / size

@@ -8,13 +8,11 @@ The paper picks M from a convergence bound, and takes f from known client times.
 and f is counted as the run goes on.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
-from flwr.serverapp import Grid
 
+from safl.server.parts import Order
 from safl.strategies.rule import NO_STALENESS_WEIGHT, Update, UpdateRule
 from safl.strategies.vectors import Vector, data_shares
 
@@ -35,19 +33,14 @@ class FedSA(UpdateRule):
     def forget_nodes(self) -> None:
         self.reset()
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        self._keep_model(server_round, arrays)
-        nodes = self.nodes_to_train(server_round, grid)
+    def orders(self, server_round: int, nodes: list[int]) -> list[Order]:
         # Each count starts at 1, so that all rates start at the plain one.
         mean = 1 + sum(self.participations.values()) / max(len(self.roster.nodes), 1)
-        messages = []
-        for node in nodes:
-            scale = min(mean / (1 + self.participations.get(node, 0)), LARGEST_SCALE)
-            own = ConfigRecord({**config, "learning-rate-scale": scale})
-            messages += self._messages(MessageType.TRAIN, server_round, arrays, own, [node])
-        return messages
+        scales = {node: mean / (1 + self.participations.get(node, 0)) for node in nodes}
+        return [
+            Order([node], {"learning-rate-scale": min(scale, LARGEST_SCALE)})
+            for node, scale in scales.items()
+        ]
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:
         for update in updates:

@@ -1,39 +1,45 @@
 """When nodes will reply, learnt from the server's own times of dispatch and arrival."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from safl.fleet.emulation import SENT_AT
 from safl.server.ledger import Task
-from safl.strategies.levelled import Levelled
+from safl.server.parts import Trigger
+
+CHOOSES_M: Mapping[str, str] = {"semiasync_deg": "chooses M itself"}
 
 _SHORTEST_SECONDS = 1e-6
 _FIRST_SPREAD, _LEAST_SPREAD = 0.1, 0.05  # of a task's log time about its forecast
 _ERRORS_KEPT = 40
 
 
-class Forecast:
-    """A task's log time is taken to be Cauchy about that of the node's recent tasks.
+class Forecast(Trigger):
+    """The base for triggers that have no M, and learn when nodes will reply instead.
 
-    The heavy tail means that a reply which is overdue is expected to take about as long again.
+    A task's log time is taken to be Cauchy about that of the node's recent tasks. The heavy tail
+    means that a reply which is overdue is expected to take about as long again.
     """
 
-    def __init__(self) -> None:
-        self.clear()
+    def reset(self) -> None:
+        self.forget_nodes()
 
-    def clear(self) -> None:
+    def forget_nodes(self) -> None:
         self.sent_at: dict[int, float] = {}
         self.log_seconds: dict[int, float] = {}
         self.examples: dict[int, float] = {}
         self.settled: set[int] = set()  # past their first task, which includes start-up
         self.errors: list[float] = []
+
+    def note_dispatch(self, nodes: list[int]) -> None:
+        self.sent_at |= dict.fromkeys(nodes, self.roster.now)
+
+    def observe(self, task: Task) -> None:
+        self.learn(task.node, (task.arrived_at or 0) - task.sent_at, task.examples or 0)
 
     def learn(self, node: int, seconds: float, examples: float) -> None:
         seen = math.log(max(seconds, _SHORTEST_SECONDS))
@@ -65,32 +71,3 @@ class Forecast:
             return 0.5 - np.arctan(np.log(age / seconds[:, None]) / spread) / np.pi
 
         return 1 - outlasts(ages[:, None] + waits) / outlasts(ages[:, None])
-
-
-class Forecasting(Levelled):
-    """A rule that has no M, and keeps a `forecast` instead."""
-
-    unused: ClassVar[Mapping[str, str]] = {"semiasync_deg": "chooses M itself"}
-
-    def __init__(self, **keywords: Any) -> None:
-        keywords.setdefault("semiasync_deg", 1)
-        super().__init__(**keywords)
-        self.forecast = Forecast()
-
-    def forget_nodes(self) -> None:
-        super().forget_nodes()
-        self.forecast.clear()
-
-    def stateful_parts(self) -> list[object]:
-        return [self, self.forecast]
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        messages = list(super().configure_train(server_round, arrays, config, grid))
-        now: Any = config[SENT_AT]
-        self.forecast.sent_at |= {message.metadata.dst_node_id: now for message in messages}
-        return messages
-
-    def observe(self, task: Task) -> None:
-        self.forecast.learn(task.node, (task.arrived_at or 0) - task.sent_at, task.examples or 0)

@@ -5,13 +5,10 @@ directions are raised to the strength of its strongest, as the Muon optimiser (J
 does for gradients.
 """
 
-from collections.abc import Iterable
 from statistics import median
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
 from safl.arrays import one_thread
@@ -36,6 +33,7 @@ class Levelled(UpdateRule):
 
     takes_exactly = False
     tops_up = True
+    sees_matrices = True
 
     def __init__(
         self,
@@ -70,12 +68,8 @@ class Levelled(UpdateRule):
     def forget_nodes(self) -> None:
         self.merged_at_dispatch: dict[int, float] = {}
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        messages = list(super().configure_train(server_round, arrays, config, grid))
-        self.merged_at_dispatch |= {each.metadata.dst_node_id: self.merged for each in messages}
-        return messages
+    def note_dispatch(self, nodes: list[int]) -> None:
+        self.merged_at_dispatch |= dict.fromkeys(nodes, self.merged)
 
     def has_enough(self, nodes: list[int], is_last: bool) -> bool:
         return len(nodes) >= self.semiasync_deg

@@ -1,18 +1,21 @@
 """The base for strategies that are one formula over models as vectors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
+from safl.server.parts import Dispatch, Trigger
 from safl.server.replies import metric_in, only, sent_round
-from safl.server.tables import SemiAsyncResult
 from safl.strategies.averaging import weighted_mean
-from safl.strategies.history import KeepingModels
+from safl.strategies.buffers import Stepping
+from safl.strategies.dispatches import replacements, sample_of_free
+from safl.strategies.strategy import Strategy
+from safl.strategies.triggers import checked_degree
 from safl.strategies.vectors import Layout, Vector
 
 NO_STALENESS_WEIGHT: Mapping[str, str] = {
@@ -45,17 +48,42 @@ class Update:
         return self._layout.difference(self._trained, self._base)
 
 
-class UpdateRule(KeepingModels):
+class UpdateRule(Strategy, Dispatch, Trigger, Stepping):
     """Each round moves the model by `server_learning_rate` × `change(model, updates)`.
 
-    Takes FedSaSync's keywords. Only weights are in the vectors: buffers, such as BatchNorm's
-    statistics, are averaged over the round's replies, as a step could make a variance negative.
+    Only weights are in the vectors: buffers, such as BatchNorm's statistics, are averaged over the
+    round's replies, as a step could make a variance negative.
+
+    A rule is a merge. Unless it is given a `dispatch` and a `trigger` it plays those parts too, so
+    it may override their hooks. It then sends work each round, and takes exactly M replies.
     """
 
     takes_exactly = True
+    tops_up = False  # as `TopUp` does
 
-    def __init__(self, *, server_learning_rate: float = 1.0, **schedule: Any) -> None:
-        super().__init__(**schedule)
+    def __init__(
+        self,
+        *,
+        semiasync_deg: int | None = None,
+        server_learning_rate: float = 1.0,
+        buffers: Collection[str] | None = None,
+        dispatch: Dispatch | None = None,
+        trigger: Trigger | None = None,
+        **options: Any,
+    ) -> None:
+        if not (trigger or "semiasync_deg" in self.unused):
+            self.semiasync_deg = checked_degree(semiasync_deg)
+        elif (
+            trigger
+            and self.takes("semiasync_deg")
+            and semiasync_deg not in (None, trigger.semiasync_deg)
+        ):
+            raise SaflError(
+                "The trigger says when a round ends. Leave out semiasync_deg, or list it in the "
+                "class's `unused`."
+            )
+        super().__init__(dispatch or self, trigger or self, self, **options)
+        self._name_buffers(buffers)
         self.server_learning_rate = server_learning_rate
         if not 0 < server_learning_rate < np.inf:
             raise SaflError(f"server_learning_rate must exceed 0, not {server_learning_rate}.")
@@ -66,38 +94,30 @@ class UpdateRule(KeepingModels):
                 "the step as a vector."
             )
 
+    @classmethod
+    def tasks_per_round(cls, degree: int, at_work: int, num_nodes: int) -> int:
+        return degree if cls.asynchronous else super().tasks_per_round(degree, at_work, num_nodes)
+
     def change(self, model: Vector, updates: list[Update]) -> Vector:
         raise NotImplementedError
 
-    def reset(self) -> None:
-        """Set up what the rule remembers. Checkpoints keep attributes of plain data and arrays."""
+    def nodes_to_train(self, server_round: int, grid: Grid) -> list[int]:
+        is_steady = self.asynchronous or self.tops_up
+        return replacements(self) if is_steady else sample_of_free(self, server_round)
+
+    def has_enough(self, nodes: list[int], is_last: bool) -> bool:
+        return len(nodes) >= self.semiasync_deg and (self.takes_exactly or not is_last)
 
     def arrays_in(self, vector: Vector) -> list[Vector]:
         """Views of a vector in the shapes of the model's arrays."""
-        return list(self._layout_of(next(reversed(self._models.values()))).split(vector).values())
+        return list(self._layout_in(next(reversed(self.roster.models))).split(vector).values())
 
-    def start(self, *arguments: Any, **keywords: Any) -> SemiAsyncResult:
-        self.reset()
-        return super().start(*arguments, **keywords)
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        self._keep_model(server_round, arrays)
-        return super().configure_train(server_round, arrays, config, grid)
-
-    def _keep_model(self, server_round: int, arrays: ArrayRecord) -> None:
-        self._require_own_loop()
-        super()._keep_model(server_round, arrays)
-
-    def _layout_of(self, model: ArrayRecord) -> Layout:
-        return Layout(model, self._buffers_of(model))
-
-    def _next_model(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
-        current, trained = self._models[server_round], [only(r, ArrayRecord) for r in replies]
+    def next_model(self, server_round: int, replies: list[Message]) -> ArrayRecord | None:
+        current = self.roster.models[server_round]
+        trained = [only(reply, ArrayRecord) for reply in replies]
         if trained[0] and not current:
             raise SaflError(f"{type(self).__name__} needs initial arrays, and was given none.")
-        layout = self._layout_of(current)
+        layout = self._layout_in(server_round)
         updates = [self._as_update(reply, server_round, layout) for reply in replies]
         model = layout.flatten(current)
         change = self.change(model, updates)
@@ -105,6 +125,10 @@ class UpdateRule(KeepingModels):
             raise SaflError(f"change() must return an array of the model's shape, {model.shape}.")
         buffers = weighted_mean(trained, [update.examples for update in updates], layout.buffers)
         return layout.unflatten(model + self.server_learning_rate * change, buffers)
+
+    def _layout_in(self, server_round: int) -> Layout:
+        model = self.roster.models[server_round]
+        return Layout(model, self._buffers_of(model, server_round))
 
     def _as_update(self, reply: Message, server_round: int, layout: Layout) -> Update:
         sent = sent_round(reply, server_round)
@@ -116,7 +140,7 @@ class UpdateRule(KeepingModels):
             metrics=only(reply, MetricRecord),
             _layout=layout,
             _trained=only(reply, ArrayRecord),
-            _base=self._models[sent],
+            _base=self.roster.models[sent],
         )
 
 
@@ -124,6 +148,7 @@ class RememberingRule(UpdateRule):
     """A rule that keeps a vector for each node, at first 0, and their sum."""
 
     unused = NO_STALENESS_WEIGHT
+    remembers_nodes = True
 
     def reset(self) -> None:
         self.latest: dict[int, Vector] = {}

@@ -5,12 +5,12 @@ model becomes the mean of a cache that has an entry for every client. This is th
 real server can run it: it learns of replies and crashes only when they come.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
+from safl.server.parts import Order
 from safl.strategies.rule import NO_STALENESS_WEIGHT, Update, UpdateRule
 from safl.strategies.sampling import quota
 from safl.strategies.vectors import Vector, data_shares, mixture
@@ -35,21 +35,28 @@ def merge(
 
 
 class SAFA(UpdateRule):
+    """Its parts share the cache and the last round's picks, so it plays all three itself."""
+
     unused: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("dispatch", "trigger"), "plays all three parts itself"),
         **NO_STALENESS_WEIGHT,
         **dict.fromkeys(
             ("semiasync_deg", "min_train_nodes"), "takes its quota from fraction_train"
         ),
     }
     takes_exactly = False
+    remembers_nodes = True
 
     def __init__(self, *, lag_tolerance: int = 5, **keywords: Any) -> None:
-        keywords.setdefault("semiasync_deg", 1)
         super().__init__(lag_tolerance=lag_tolerance, **keywords)
 
     @classmethod
     def fixed_degree(cls, num_nodes: int, fraction_train: float) -> int:
         return quota(num_nodes, fraction_train)
+
+    @classmethod
+    def tasks_per_round(cls, degree: int, at_work: int, num_nodes: int) -> int:
+        return num_nodes
 
     def reset(self) -> None:
         self.cache: dict[int, Vector] = {}
@@ -60,26 +67,23 @@ class SAFA(UpdateRule):
     def forget_nodes(self) -> None:
         self.reset()
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
+    def nodes_to_train(self, server_round: int, grid: Grid) -> list[int]:
+        return list(self.roster.free)
+
+    def orders(self, server_round: int, nodes: list[int]) -> list[Order]:
         """Lag-tolerant distribution. A tolerable client goes on from the model that it has."""
-        self._keep_model(server_round, arrays)
-        self.roster.refresh(grid)
-        model = self._layout_of(arrays).flatten(arrays)
+        models = self.roster.models
+        model = self._layout_in(server_round).flatten(models[server_round])
         by_round: dict[int, list[int]] = {}
-        for node in self.roster.free:
+        for node in nodes:
             lag = server_round - self.working_from.setdefault(node, server_round)
             if lag > (self.lag_tolerance or 0) or node not in self.cache:  # deprecated, or new
                 self.working_from[node], self.cache[node] = server_round, model
             by_round.setdefault(self.working_from[node], []).append(node)
-        return [
-            message
-            for sent, nodes in by_round.items()
-            for message in self._messages(
-                MessageType.TRAIN, server_round, self._models[sent], config, nodes, sent
-            )
-        ]
+        return [Order(some, {}, models[sent], sent) for sent, some in by_round.items()]
+
+    def rounds_to_keep(self) -> Collection[int]:
+        return self.working_from.values()
 
     def has_enough(self, nodes: list[int], is_last: bool) -> bool:
         """A quota of priority clients, or a quota of any once no priority client is at work."""
@@ -102,6 +106,3 @@ class SAFA(UpdateRule):
     @property
     def _quota(self) -> int:
         return quota(len(self.roster.nodes), self.fraction_train)
-
-    def _rounds_needed(self) -> set[int]:
-        return set(self.working_from.values())

@@ -1,23 +1,27 @@
 """Any of Flower's strategies on FedSaSync's loop.
 
-FedSaSync's schedule decides whom to send work and when to aggregate. The wrapped strategy
-builds the messages and merges the replies.
+The wrapped strategy builds the messages and is the merge. The dispatch and the trigger are
+FedSaSync's, unless others are given.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvgM, QFedAvg, Strategy
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy import FedAvgM, QFedAvg
 
 from safl.errors import SaflError
+from safl.server.parts import Dispatch, Trigger
 from safl.server.replies import Fault, find_array_fault, metric_in, only, records_of, sent_round
 from safl.strategies import stock
 from safl.strategies.averaging import cast_like, weighted_mean
-from safl.strategies.buffers import kept_apart
-from safl.strategies.history import KeepingModels
+from safl.strategies.buffers import Stepping
+from safl.strategies.dispatches import EachRound
+from safl.strategies.strategy import Strategy
+from safl.strategies.triggers import AtLeast, checked_degree
 
 SHARED_SETTINGS = (
     *("fraction_train", "fraction_evaluate", "min_train_nodes", "min_evaluate_nodes"),
@@ -25,7 +29,7 @@ SHARED_SETTINGS = (
 )
 
 
-class SemiAsync(KeepingModels):
+class SemiAsync(Strategy, Stepping):
     """`SemiAsync(FedAdam(), semiasync_deg=8)`. Takes FedSaSync's own keywords and:
 
     - `rebase`: the strategy steps along (reply − its current model), so a late reply is first
@@ -36,8 +40,12 @@ class SemiAsync(KeepingModels):
 
     def __init__(
         self,
-        strategy: Strategy,
+        strategy: flower.Strategy,
         *,
+        semiasync_deg: int | None = None,
+        buffers: Collection[str] | None = None,
+        dispatch: Dispatch | None = None,
+        trigger: Trigger | None = None,
         rebase: bool | None = None,
         **schedule: Any,
     ) -> None:
@@ -46,13 +54,19 @@ class SemiAsync(KeepingModels):
             raise SaflError(
                 f"Give {min(misplaced)} to {type(strategy).__name__}, not to SemiAsync."
             )
-        super().__init__(**schedule, **{name: getattr(strategy, name) for name in SHARED_SETTINGS})
+        if trigger and semiasync_deg:
+            raise SaflError("The trigger says when a round ends. Leave out semiasync_deg.")
+        trigger = trigger or AtLeast(checked_degree(semiasync_deg), last_waits=True)
+        shared = {name: getattr(strategy, name) for name in SHARED_SETTINGS}
+        super().__init__(dispatch or EachRound(), trigger, self, **schedule, **shared)
+        self._name_buffers(buffers)
         self.min_updates = stock.fewest_replies(self.strategy, self.semiasync_deg)
         stock.check_decay(self.strategy, schedule.get("staleness_decay", "constant"))
         self.rebase = stock.steps_along_deltas(self.strategy) if rebase is None else rebase
+        self.needs_bases = self.rebase
 
     def stateful_parts(self) -> list[object]:
-        return [self, self.strategy]
+        return [*super().stateful_parts(), self.strategy]
 
     def summary(self) -> None:
         self.strategy.summary()
@@ -67,14 +81,16 @@ class SemiAsync(KeepingModels):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        nodes = self.nodes_to_train(server_round, grid)
+        self.roster.refresh(grid)
+        nodes = self.parts.dispatch.nodes_to_train(server_round, grid)
         configure = self.strategy.configure_train
         if not self.rebase:
             return self._configure(configure, server_round, arrays, config, grid, nodes)
-        self._keep_model(server_round, arrays)
+        if not self.roster.tasks_sent:  # as under a wrapper's loop, which keeps no models
+            self.roster.models = {server_round: arrays}
         if isinstance(self.strategy, FedAvgM):  # or it goes on from its own last output
             self.strategy.current_arrays = None
-        buffers = self._buffers_of(arrays)
+        buffers = self._buffers_of(arrays, server_round)
         weights = ArrayRecord(
             {name: array for name, array in arrays.items() if name not in buffers}
         )
@@ -92,8 +108,8 @@ class SemiAsync(KeepingModels):
         # Copies, since several strategies empty the replies' records.
         models = [only(reply, ArrayRecord).copy() for reply in valid]
         weights = [self.weight_of(reply, server_round) for reply in valid]
-        order = list(self._models[server_round] if self.rebase else models[0])
-        buffers = self._buffers_of(self._models[server_round] if self.rebase else models[0])
+        like = self.roster.models[server_round] if self.rebase else models[0]
+        order, buffers = list(like), self._buffers_of(like, server_round)
         for reply, model, weight in zip(valid, models, weights, strict=True):
             (record_name,) = records_of(reply, ArrayRecord)
             stepped = {name: model[name] for name in order if name not in buffers}
@@ -146,16 +162,11 @@ class SemiAsync(KeepingModels):
             message.metadata.group_id = str(server_round)
         return sorted(messages, key=lambda message: message.metadata.dst_node_id)
 
-    def _find_buffers(self, model: ArrayRecord) -> set[str]:
-        return (
-            super()._find_buffers(model) if self.rebase else kept_apart(model, self.buffers or ())
-        )
-
     def _rebased(self, arrays: dict[str, Array], reply: Message, server_round: int) -> ArrayRecord:
         sent = sent_round(reply, server_round)
         if not self.rebase or sent == server_round:
             return ArrayRecord(arrays)
-        then, now = self._models[sent], self._models[server_round]
+        then, now = self.roster.models[sent], self.roster.models[server_round]
         return ArrayRecord(
             {
                 name: Array(np.asarray(now[name].numpy() + (array.numpy() - then[name].numpy())))

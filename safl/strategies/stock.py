@@ -5,7 +5,7 @@ import math
 from flwr.serverapp import strategy as flower
 
 from safl.errors import SaflError
-from safl.strategies.fedsasync import FedSaSync
+from safl.strategies.strategy import Strategy
 
 
 def checked(strategy: flower.Strategy) -> flower.FedAvg:
@@ -18,7 +18,7 @@ def checked(strategy: flower.Strategy) -> flower.FedAvg:
         )
     elif isinstance(strategy, flower.FedXgbBagging | flower.FedXgbCyclic):
         reason = "a late reply's trees were fitted to the residuals of an older ensemble"
-    elif isinstance(strategy, FedSaSync):
+    elif isinstance(strategy, Strategy):
         reason = "it is semi-asynchronous already"
     elif not isinstance(strategy, flower.FedAvg):
         reason = "it is not an instance of FedAvg or of a subclass, so its sampling is unknown"

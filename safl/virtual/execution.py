@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from functools import partial
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -15,7 +14,6 @@ from flwr.clientapp import ClientApp
 
 from safl.arrays import one_thread
 from safl.flower_internals import ErrorCode, with_content
-from safl.processes import in_order
 
 
 class Call(NamedTuple):
@@ -28,21 +26,6 @@ class NodeWork(NamedTuple):
 
     context: Context
     calls: list[Call]
-
-
-def execute(
-    app: ClientApp, work: list[NodeWork], workers: int
-) -> list[tuple[Context, list[Message]]]:
-    """Each node's updated context and replies, in the order of `work`."""
-    if not work:
-        return []
-    if workers == 1 or len(work) == 1:
-        return execute_here(app, work)
-    # A few chunks for each worker balance uneven tasks without a round trip for each node.
-    size = -(-len(work) // (4 * workers))
-    chunks = [work[start : start + size] for start in range(0, len(work), size)]
-    done = in_order(partial(execute_here, app), chunks, workers)
-    return [node for chunk in done for node in chunk]
 
 
 def copy_content(content: RecordDict) -> RecordDict:

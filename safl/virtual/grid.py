@@ -23,10 +23,8 @@ from safl.flower_internals import (
     with_content,
 )
 from safl.own_code.digest import digests_by_name
-from safl.own_code.travel import modules_of
-from safl.processes import forget_edited
-from safl.virtual.ahead import ahead_for
-from safl.virtual.execution import Call, NodeWork, copy_content, execute
+from safl.virtual.ahead import Ahead, InStacks, StackingApp
+from safl.virtual.execution import Call, NodeWork, copy_content, execute_here
 
 # Time is counted in whole ticks, so twenty polls of 0.05 s end at exactly 1 s.
 _TICKS_PER_SECOND = 1_000_000
@@ -38,6 +36,16 @@ def _ticks(seconds: float) -> int:
 
 def _address(message: Message) -> tuple[int, str, str]:
     return message.metadata.dst_node_id, message.metadata.message_type, message.metadata.group_id
+
+
+def _ahead_for(app: ClientApp, contexts: dict[int, Context], workers: int) -> Ahead | None:
+    if isinstance(app, StackingApp):
+        return InStacks(app, contexts)
+    if workers == 1:
+        return None
+    from safl.virtual.workers import InWorkers  # one worker needs no joblib
+
+    return InWorkers(app, contexts, workers)
 
 
 class _Pending(NamedTuple):
@@ -80,7 +88,6 @@ class VirtualGrid(Grid):
         self._node_poll_seconds = node_poll_seconds
         self._replied_at: dict[int, float] = {}
         self._seed, self._run_config = seed, dict(run_config or {})
-        self._workers = workers
         self._run = Run.create_empty(claim_server_identity())
         self._contexts = {
             FIRST_NODE_ID + client: Context(
@@ -93,9 +100,7 @@ class VirtualGrid(Grid):
             for client in range(num_nodes)
         }
         self._nodes = tuple(self._contexts)
-        if workers > 1:
-            forget_edited(modules_of(vars(client_app)))
-        self._ahead = ahead_for(client_app, self._contexts, workers)
+        self._ahead = _ahead_for(client_app, self._contexts, workers)
         self._tick = 0
         self._messages_pushed = 0
         self._sent = Counter[tuple[int, bool]]()
@@ -257,7 +262,9 @@ class VirtualGrid(Grid):
             else:
                 by_node[node].append(call)
         work = [NodeWork(self._contexts[node], calls) for node, calls in sorted(by_node.items())]
-        done = execute(self._client_app, work, self._workers)
+        if not work:
+            return replies
+        done = self._ahead.execute(work) if self._ahead else execute_here(self._client_app, work)
         for (_, calls), (context, answers) in zip(work, done, strict=True):
             self._contexts[context.node_id] = context
             keys = [call.message.metadata.message_id for call in calls]

@@ -5,55 +5,69 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvgM
 
 import safl
 from paper import safa
 from safl.store.store import Store
-from tests.helpers import grid_of, model
+from tests.helpers import grid_of, model, reply_with, value
 
 HERE = Path(__file__).parent
 
 
-def with_a_server_optimiser(**options):
-    return safl.SemiAsync(FedAvgM(server_momentum=0.5), semiasync_deg=2, **options)
+def with_a_server_optimiser(fraction_evaluate, **options):
+    stock = FedAvgM(server_momentum=0.5, fraction_evaluate=fraction_evaluate)
+    return safl.SemiAsync(stock, semiasync_deg=2, **options)
 
 
-def with_a_cache(**options):
-    return safl.CA2FL(semiasync_deg=2, evaluate_every=2, **options)
+def app_with_a_loss():
+    app = ClientApp()
+
+    @app.train()
+    def train(message, context):
+        client, weight = context.node_config["partition-id"], value(message.content["arrays"])
+        loss = 4 / message.content["config"]["server-round"]
+        return reply_with(message, model(weight / 2 + client + 1), 1 + client, train_loss=loss)
+
+    return app
 
 
-@pytest.mark.parametrize(
-    ("name", "make", "rounds_saved"),
-    [
-        ("checkpoint-1", with_a_server_optimiser, 3),
-        ("checkpoint-2", with_a_cache, 5),
-        ("checkpoint-3", safl.AutoSaSync, 4),
-        ("checkpoint-3-area", partial(safl.AREA, semiasync_deg=2), 4),
-    ],
-)
-def test_a_checkpoint_with_tasks_in_flight(name, make, rounds_saved, tmp_path):
+WITH_TOY_APP = {"": safl.AutoSaSync, "-area": partial(safl.AREA, semiasync_deg=2)}
+WITH_A_LOSS = {
+    "-adasync": partial(safl.AdaSync, semiasync_deg=1),
+    "-backup": safl.BackupWorkers,
+    "-ca2fl": partial(safl.CA2FL, semiasync_deg=2),
+    "-fedavgm": with_a_server_optimiser,
+    "-fedcs": safl.FedCS,
+    "-fedsa": partial(safl.FedSA, semiasync_deg=2),
+    "-local": partial(safl.Local, fraction_train=0.5),
+}
+
+
+@pytest.mark.parametrize("name", [*WITH_TOY_APP, *WITH_A_LOSS])
+def test_a_checkpoint_after_four_rounds_goes_on_exactly(name, tmp_path):
+    make = WITH_TOY_APP.get(name) or partial(WITH_A_LOSS[name], fraction_evaluate=0)
+
     def play(**options):
-        strategy = make(**options)
-        rounds = []
+        strategy, rounds = make(**options), []
         strategy.on_round = lambda: rounds.append(1)
-        return strategy.start(grid_of([1, 1.5, 4, 7]), model(0), 9), len(rounds)
+        grid = grid_of([1, 1.5, 4, 7], app_with_a_loss() if name in WITH_A_LOSS else None)
+        return strategy.start(grid, model(0), 9), len(rounds)
 
-    folder = shutil.copytree(HERE / name, tmp_path / "copy")
+    folder = shutil.copytree(HERE / f"checkpoint-3{name}", tmp_path / "copy")
     (resumed, played), (whole, _) = play(checkpoint_dir=folder), play()
-    assert played == 9 - rounds_saved
+    assert played == 9 - 4
     assert resumed.arrays == whole.arrays
     assert resumed.rounds.equals(whole.rounds) and resumed.updates.equals(whole.updates)
 
 
-@pytest.mark.parametrize("name", ["stopped-run-1", "stopped-run-2"])
-def test_a_stopped_run(name, tmp_path):
-    folder = shutil.copytree(HERE / name, tmp_path / "copy")
-    stopped, rounds = safl.Run.load(folder), []
+def test_a_run_that_was_stopped_before_the_first_release_opens_but_does_not_go_on(tmp_path):
+    folder = shutil.copytree(HERE / "stopped-run-1", tmp_path / "copy")
+    stopped = safl.Run.load(folder)
     assert (stopped.stop_reason, len(stopped.rounds)) == ("running", 3)
-    resumed = safl.run(stopped.experiment, out=folder, on_round=lambda: rounds.append(1))
-    assert len(rounds) == 8 - 3
-    assert resumed.updates.equals(safl.run(stopped.experiment).updates)
+    with pytest.raises(safl.SaflError, match="before safl's first release"):
+        safl.run(stopped.experiment, out=folder)
 
 
 @pytest.mark.parametrize("name", ["run-3-fedavg", "run-3-fedbuff", "run-3-safa"])

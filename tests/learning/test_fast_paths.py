@@ -70,9 +70,7 @@ def test_a_stack_trains_as_its_clients_do_alone(experiment, monkeypatch):
     stacker = Stacker(learner, max(sizes))
     stacker.size = 4
     together = stacker.train(lessons(experiment, sizes))
-    for stacked, alone in zip(
-        together, map(learner.train, lessons(experiment, sizes)), strict=True
-    ):
+    for stacked, alone in zip(together, learner.train(lessons(experiment, sizes)), strict=True):
         np.testing.assert_allclose(flat(stacked.arrays), flat(alone.arrays), atol=2e-5)
         assert stacked.loss == pytest.approx(alone.loss, rel=1e-4)
 
@@ -107,7 +105,7 @@ def test_only_a_small_model_without_randomness_is_stacked_on_the_cpu():
         return nn.Sequential(nn.Dropout(), nn.Linear(12, 1))
 
     def stacks(experiment):
-        return Stacker(learner_for(experiment), 20).size > 1
+        return stacking.fastest_trainer(learner_for(experiment), 20).size > 1
 
     assert stacks(BOSTON)
     assert not stacks(BOSTON.replace(model=with_dropout))
@@ -143,13 +141,12 @@ def test_workers_that_compute_ahead_change_nothing(name):
 def test_nothing_stays_on_the_cpu_when_the_device_is_another(monkeypatch):
     """torch's `meta` device holds no values, but refuses tensors from elsewhere as a GPU does."""
     monkeypatch.setattr(training, "usable_device", torch.device)
-    monkeypatch.setattr(Stacker, "_is_right", lambda self: True)
     stacker = Stacker(learner_for(DIGITS.replace(device="meta")), 70)
     assert stacker.size > 100
     assert all(tensor.is_meta for tensor in stacker._learner.tensors(np.arange(3)))
     for train, given in [
         (stacker.train, lessons(DIGITS, [9, 70])),
-        (stacker._learner.train, *lessons(DIGITS, [40])),
+        (stacker._learner.train, lessons(DIGITS, [40])),
     ]:
         with pytest.raises(NotImplementedError, match="Cannot copy out of meta"):  # the last line
             train(given)

@@ -5,12 +5,10 @@ import pytest
 import torch
 
 import safl
-from safl.learning.client import Clients
+from safl.experiments.assembly import build_clients
 from safl.learning.data import load_data
-from safl.runs.dispatch import Compute
-from safl.runs.sweep import run_all, stored_runs
 from safl.store.store import Store
-from tests.helpers import grid_of, model, toy_app, value
+from tests.helpers import grid_of, model, stored_runs, toy_app, value
 from tests.own_code import Small
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -35,7 +33,7 @@ def flat(run):
 )
 def test_a_gpu_repeats_itself_and_agrees_with_the_cpu(changes):
     on_gpu = SMALL.replace(device="cuda", **changes)
-    assert Clients(on_gpu, load_data("mnist-5k")).stack_size > 1
+    assert build_clients(on_gpu, load_data("mnist-5k")).stack_size > 1
     first, again, on_cpu = map(safl.run, [on_gpu, on_gpu, SMALL.replace(**changes)])
     assert first.arrays == again.arrays
     assert first.updates.equals(on_cpu.updates)
@@ -44,8 +42,8 @@ def test_a_gpu_repeats_itself_and_agrees_with_the_cpu(changes):
 
 
 def test_a_run_placed_on_a_gpu_names_it_and_serves_its_own_settings(tmp_path):
-    run_all([SMALL], Store(tmp_path), Compute(device="cuda"))
-    (stored,) = stored_runs([SMALL], Store(tmp_path))
+    safl.sweep(SMALL, store=Store(tmp_path, device="cuda"))
+    (stored,) = stored_runs([SMALL], tmp_path)
     assert torch.cuda.get_device_name() in stored.provenance["hardware"]
 
 

@@ -5,8 +5,8 @@ from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
 import safl
+from safl.experiments.assembly import build_clients
 from safl.learning import training
-from safl.learning.client import client_app
 from safl.learning.data import load_data
 
 
@@ -50,7 +50,9 @@ def test_training_and_evaluation_equal_a_plain_pytorch_loop(mu):
 
     initial = training.initial_arrays(experiment)
     learner = training.Learner(experiment, load_data("mnist-5k"))
-    ours, _ = learner.train(training.Lesson(initial, rows, np.random.default_rng(0), 0.05, mu))
+    ((ours, _),) = learner.train(
+        [training.Lesson(initial, rows, np.random.default_rng(0), 0.05, mu)]
+    )
     expected = nn.utils.parameters_to_vector(plain.parameters()).detach().numpy()
     np.testing.assert_allclose(flat(ours), expected, atol=2e-5)
     scores = plain(images[::7])
@@ -80,7 +82,9 @@ def test_the_fedavg_baseline_equals_flowers_on_the_cnn():
     experiment = safl.Experiment(
         dataset_name="mnist-5k", name="FedAvg", data_distribution="dirichlet", num_server_rounds=1
     )
-    grid = safl.VirtualGrid(client_app(experiment, load_data("mnist-5k")), experiment.num_clients)
+    grid = safl.VirtualGrid(
+        build_clients(experiment, load_data("mnist-5k")).app(), experiment.num_clients
+    )
     theirs = FedAvg().start(grid, training.initial_arrays(experiment), num_rounds=1)
     ours = safl.run(experiment)
     np.testing.assert_allclose(flat(ours.arrays), flat(theirs.arrays), atol=1e-6)

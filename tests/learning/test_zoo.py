@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import safl
-from safl.learning.client import Clients
+from safl.experiments.assembly import build_clients
 from safl.learning.data import load_data
 from safl.learning.splits import shards
 from safl.learning.training import Learner
@@ -115,7 +115,7 @@ def test_hooks_that_cannot_reach_real_clients_are_refused(base):
 def test_exactly_the_known_models_take_a_faster_path(base):
     data = load_data(base.dataset_name)
     rewritten = {m for m in zoo.MODELS if Learner(base.replace(model=m), data).network._faster}
-    stacked = {m for m in zoo.MODELS if Clients(base.replace(model=m), data).stack_size > 1}
+    stacked = {m for m in zoo.MODELS if build_clients(base.replace(model=m), data).stack_size > 1}
     assert rewritten == {zoo.Conv, zoo.Residual, zoo.DropsPixels, zoo.PenalisesWeights}
     assert stacked == {zoo.Dense, zoo.Normalises, zoo.HasASpareLayer, zoo.FreezesItsNorm}
 

@@ -14,23 +14,22 @@ from torch.optim.sgd import sgd
 
 import safl
 from safl.learning import descent
-from safl.runs import dispatch, jobs, sweep
-from safl.runs.sweep import run_all, stored_runs
+from safl.runs import training
 from safl.store.fingerprint import _remembered_outcome
 from safl.store.store import Store
-from tests.helpers import still_running, wait_until
+from tests.helpers import still_running, stored_runs, wait_until
 
 
 @pytest.fixture
 def trainings(monkeypatch):
     """The experiments that sweeps in this process train."""
-    trained, play = [], sweep.play_apart
+    trained, play = [], training.play_apart
 
     def noting(work, *rest):
         trained.append(work.experiment)
         return play(work, *rest)
 
-    monkeypatch.setattr(sweep, "play_apart", noting)
+    monkeypatch.setattr(training, "play_apart", noting)
     yield trained
     _remembered_outcome.cache_clear()
 
@@ -39,14 +38,26 @@ def same_tables(first, second):
     return first.rounds.equals(second.rounds) and first.updates.equals(second.updates)
 
 
-def test_a_shared_rehearsal_is_played_once_and_gives_the_same_tables(tmp_path, monkeypatch):
-    first = safl.Experiment(train=False, number_slow=2, num_server_rounds=3)
-    wanted, sharing = [first, first.replace(run_id=2)], dispatch.Compute(rehearsals=str(tmp_path))
-    alone = run_all(wanted, None)
-    run_all(wanted, None, sharing)
-    monkeypatch.delattr(jobs, "play_virtually")
-    assert all(map(same_tables, alone, run_all(wanted, None, sharing)))
-    assert not same_tables(*alone)
+def test_a_list_of_experiments_takes_axes_and_runs_add_up():
+    first = safl.Experiment(train=False, num_server_rounds=3)
+    both = [first.replace(semiasync_deg=4), first.replace(name="FedAvg")]
+    runs = safl.sweep(both, run_id=[1, 2], store=None)
+    assert [run.experiment for run in runs] == safl.combinations(both, run_id=[1, 2])
+    assert (runs + runs[:1]).summary()["semiasync_deg"].tolist() == [4, 4, 20, 20, 4]
+    with pytest.raises(safl.SaflError, match="begins with an Experiment"):
+        safl.sweep(["FedAvg"])
+
+
+def test_a_store_is_asked_before_anything_is_trained_or_downloaded(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SAFL_CACHE_DIR", str(tmp_path / "cache"))
+    asked = []
+    store = Store(tmp_path, may_train=asked.append)
+    safl.sweep(tiny, store=tmp_path)
+    assert len(safl.sweep(tiny, store=store)) == 1 and not asked
+    assert len(safl.sweep(tiny, dataset_name=["mnist-5k", "cifar10"], store=store)) == 1
+    (missing,) = asked
+    assert (len(missing.experiments), missing.downloads) == (1, ["uoft-cs/cifar10"])
+    assert 0.1 < missing.seconds < 600
 
 
 def test_workers_change_neither_tables_nor_weights(tiny):
@@ -206,7 +217,7 @@ def test_a_cached_download_outdates_precious_runs_only_when_others_must_join_the
     first = safl.Experiment(dataset_name="boston", num_server_rounds=1)
     safl.sweep(first, store=tmp_path)
     other_data(monkeypatch, Store(tmp_path).folder(first))
-    assert not stored_runs([first], Store(tmp_path))
+    assert not stored_runs([first], tmp_path)
     assert safl.sweep(first, store=Store(tmp_path, precious=True))
     with pytest.raises(safl.SaflError, match="another copy"):
         safl.sweep(first, run_id=[1, 2], store=Store(tmp_path, precious=True))

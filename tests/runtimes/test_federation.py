@@ -16,12 +16,11 @@ import pytest
 
 import safl
 from safl.experiments.assembly import Work
-from safl.experiments.experiment import kebab
 from safl.files import resource
 from safl.processes import kill_descendants
-from safl.runs.sweep import run_all
 from safl.runtimes.federation import Federation
 from safl.runtimes.guarded import guarded
+from safl.settings import kebab
 from tests.helpers import still_running, wait_until
 from tests.own_code import Median, Small
 
@@ -151,7 +150,7 @@ def test_other_strategies_and_a_users_code_run_on_supernodes():
     own = base.replace(name=Median, model=Small, strategy_options={"scale": 0.5}, semiasync_deg=2)
     fedcs = base.replace(name="FedCS", number_slow=1, slow_sleep_seconds=2500, timeout=60)  # 100 s
     auto = fedcs.replace(name="AutoSaSync", model="logistic", learning_rate=0.003)
-    own, fedcs, auto = run_all([own, fedcs, auto], store=None)
+    own, fedcs, auto = safl.sweep([own, fedcs, auto], store=None)
     assert auto.updates["outcome"].tolist() == ["unfinished", "aggregated"]
     assert auto.rounds["accuracy"].item() > 0.15
     assert own.rounds["updates"].tolist() == [2]

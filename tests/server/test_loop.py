@@ -158,7 +158,7 @@ def test_a_large_round_holds_few_models_and_has_the_same_mean(polling_interval, 
         return play([1 + client / 10 for client in range(50)], 20, 4, app, **options)
 
     plain, held = result(), []
-    monkeypatch.setattr("safl.server.inbox._BYTES_HELD", 0)
+    monkeypatch.setattr("safl.strategies.mean._BYTES_HELD", 0)
     monkeypatch.setattr(
         "safl.server.loop.Metrics.make_alike",
         lambda _, replies: held.append(sum(len(reply.content["arrays"]) for reply in replies)),

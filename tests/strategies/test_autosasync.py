@@ -10,13 +10,11 @@ from flwr.serverapp.strategy import FedAvgM
 
 import safl
 from safl.fleet.speeds import drifting_slow_set
-from safl.runs.sweep import stored_runs
-from safl.store.store import Store
 from safl.strategies import levelled
 from safl.strategies.fedavgm import SemiAsyncFedAvgM
 from safl.strategies.forecast import Forecast
 from safl.strategies.levelled import level
-from tests.helpers import grid_of, model, reply_with, trajectory
+from tests.helpers import grid_of, model, reply_with, stored_runs, trajectory
 
 AT_ONCE = {"polling_interval": 0, "fraction_evaluate": 0}
 PLAIN = {"server_momentum": 0, "boldness": 0, "settling": math.inf, **AT_ONCE}
@@ -62,6 +60,7 @@ def test_fraction_train_is_the_share_at_work():
 
 def test_a_forecast_drops_the_first_task_and_expects_an_overdue_reply_to_take_as_long_again():
     forecast = Forecast()
+    forecast.reset()
     for seconds in (20, 1, 4):
         forecast.learn(7, seconds, examples=30)
     seconds, examples = forecast.tasks_of([7, 8])
@@ -98,9 +97,9 @@ def test_levelling_fades_with_each_tasks_time():
 def test_another_default_boost_outdates_even_a_short_stored_run(name, value, tmp_path, monkeypatch):
     short = safl.Experiment(name="AutoSaSync", dataset_name="boston", num_server_rounds=2)
     safl.sweep(short, store=tmp_path)
-    assert stored_runs([short], Store(tmp_path))
+    assert stored_runs([short], tmp_path)
     monkeypatch.setitem(safl.Levelled.__init__.__kwdefaults__, name, value)
-    assert not stored_runs([short], Store(tmp_path))
+    assert not stored_runs([short], tmp_path)
 
 
 def test_momentum_by_hand():

@@ -9,11 +9,10 @@ from typing import Any
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from safl.experiments.assembly import build_clients, build_fleet
 from safl.experiments.experiment import Experiment
 from safl.fleet.emulation import RESOURCES, TIMING_RECORD, delay_mod
-from safl.fleet.speeds import build_fleet
 from safl.flower_internals import allow_concurrent_clients
-from safl.learning.client import client_app
 from safl.learning.data import Data, load_data
 
 _OVERLAP_SECONDS = 0.3
@@ -64,7 +63,9 @@ def _app_for(message: Message, known: dict[str, Experiment]) -> ClientApp:
         experiment = known.get(settings) or Experiment.from_settings(json.loads(settings))
         data = load_data(experiment.dataset_name, fingerprint) if experiment.train else None
         _latest.clear()
-        _latest[key] = client_app(experiment, data, [delay_mod(build_fleet(experiment, data))])
+        _latest[key] = build_clients(experiment, data).app(
+            [delay_mod(build_fleet(experiment, data))]
+        )
     return _latest[key]
 
 

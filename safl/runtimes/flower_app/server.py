@@ -9,11 +9,10 @@ from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 from safl.errors import SaflError
-from safl.experiments.assembly import Work, first_model, play
+from safl.experiments.assembly import Work, build_clients, first_model, play
 from safl.experiments.experiment import Experiment
 from safl.experiments.unused import refuse_unused
 from safl.flower_internals import is_simulation
-from safl.learning.client import Clients
 from safl.learning.data import load_data
 from safl.runtimes.flower_app.client import describe
 from safl.server.link import link_to
@@ -52,7 +51,7 @@ def play_on_wall_clock(work: Work, grid: Grid) -> SemiAsyncResult:
         warm_up(grid, work.experiment.num_clients, config)
     elif not (work.experiment.train or work.experiment.min_available_nodes):
         _line_up(grid, work.experiment, config)
-    test = Clients(work.experiment, work.data).test
+    test = build_clients(work.experiment, work.data).test
     return play(work, grid, first_model(work.experiment), config, test)
 
 
