@@ -2,7 +2,7 @@
 of those changes outdate a stored run. It fails if the store misses one.
 
 Only the checks that every record has take part: its settings, the strategy's parameters and the
-trials of safl/runs/behaviour.py. Arguments name some of the files, such as `fedbuff`.
+trials of safl/store/behaviour.py. Arguments name some of the files, such as `fedbuff`.
 """
 
 import ast
@@ -18,10 +18,10 @@ from pathlib import Path
 from safl.files import resource
 from safl.strategies.catalog import STRATEGIES
 
-NOT_STRATEGIES = ("__init__", "catalog", "stock", "buffers", "history")
+NOT_STRATEGIES = ("__init__", "catalog", "stock", "buffers", "settings")
 FILES = [
     *(path for path in sorted(resource("safl/strategies").glob("*.py"))),
-    resource("safl/staleness.py"),
+    *map(resource, ("safl/staleness.py", "safl/server/options.py", "safl/server/parts.py")),
 ]
 FILES = [path for path in FILES if path.stem not in NOT_STRATEGIES]
 CONTENDERS = [
@@ -43,9 +43,11 @@ WITHOUT_EFFECT = {
     "it only decides what is refused, or how a run is labelled": [
         ("strict=True", "True"),
         ("waits_for_all =", ""),
-        ("is_started =", ""),
+        ("is_plain_mean =", ""),
+        ("remembers_nodes =", ""),
+        ("_NEUTRAL =", ""),
         ("@dataclass(frozen", ""),
-        ('return 1 if "semiasync_deg" in cls.unused', "1 -> 2"),
+        ('return None if cls.takes("semiasync_deg") else 1', "1 -> 2"),
     ],
     "an Experiment always gives that value": [
         ('setdefault("semiasync_deg", 10)', ""),
@@ -67,7 +69,6 @@ WITHOUT_EFFECT = {
         ("self.merged = 0.0", ""),
         (".reshape(-1)", "1 -> 2"),
         ("copy=False", "False"),
-        ("getattr(FedSaSync, name) for name in merging", "is not"),
         ("array.ndim > 1 else 1, -1)", "1 -> 2"),
         ("np.abs(left) + 1e-9", "- 1e-09"),
         ("_LEAST_SHARE_OF_PEAK = ", ""),
@@ -134,13 +135,14 @@ def changes(node):
 
 
 def record(settings):
-    from safl.experiments.assembly import strategy_parameters
+    from safl.experiments.assembly import Work, build_strategy, strategy_parameters
     from safl.experiments.experiment import Experiment
     from safl.store.fingerprint import of_code
 
     experiment = Experiment(**settings)
     about = {"parameters": strategy_parameters(experiment), "fingerprint": of_code(experiment)}
-    modules = {kind.__module__.rpartition(".")[2] for kind in experiment.strategy.__mro__}
+    parts = build_strategy(Work(experiment)).stateful_parts()
+    modules = {kind.__module__.rpartition(".")[2] for part in parts for kind in type(part).__mro__}
     return experiment, about, modules
 
 

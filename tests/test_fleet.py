@@ -10,7 +10,8 @@ from safl.flower_internals import claim_server_identity
 from tests.helpers import model, reply_with
 from tests.paper.notebook_code import definitions
 
-ARTICLE, PREPRINT = definitions("convergence").ARTICLE, definitions("convergence").PREPRINT
+ARTICLE = safl.Experiment(startup_seconds=20.0, evaluation_seconds=0.45)
+PREPRINT = definitions("convergence").PREPRINT
 EXACT = safl.Experiment(number_slow=1, compute_spread=0, train=False)
 
 

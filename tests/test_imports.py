@@ -55,7 +55,7 @@ def test_strategies_fleets_and_the_virtual_grid_need_only_flower_numpy_and_panda
         install_by_links(name, tmp_path)
     only_these = os.environ | {"PYTHONPATH": str(resource(""))}
     command = [sys.executable, "-S", "-c", WITH_LITTLE_INSTALLED]  # without site-packages
-    said = subprocess.check_output(command, cwd=tmp_path, env=only_these, text=True)
+    said = subprocess.check_output(command, cwd=tmp_path, env=only_these, text=True, timeout=120)
     assert said == "[]\nTrue True\n1.0\n1.0\n"
 
 

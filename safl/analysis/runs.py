@@ -57,8 +57,9 @@ class Runs(list[Run]):
         seeds, is_partial = len(counts), len(set(counts.values())) > 1
         lengths = sorted({len(run.rounds) for run in self})
         rounds = " to ".join(map(str, dict.fromkeys([lengths[0], lengths[-1]])))
+        rounds += " round" + "s" * (lengths != [1])
         plural = "s" * (seeds > 1) + " in some settings, and fewer in others" * is_partial
-        return f"{data}; {sizes} clients; {rounds} rounds; {clocks} clock; {seeds} seed{plural}"
+        return f"{data}; {sizes} clients; {rounds}; {clocks} clock; {seeds} seed{plural}"
 
     def where(self, **settings: Any) -> Self:
         """The runs whose settings have these values."""

@@ -4,6 +4,7 @@ import dis
 import importlib
 import importlib.util
 import io
+import re
 import sys
 import sysconfig
 import threading
@@ -221,8 +222,17 @@ def _is_installed(package: str) -> bool:
     spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
     folders = {sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}
-    return any(
+    paths = [Path(place) for place in places if place]
+    is_in_the_usual_place = any(
         str(parent) in folders or parent.name in ("site-packages", "dist-packages")
-        for place in filter(None, places)
-        for parent in Path(place).parents
+        for path in paths
+        for parent in path.parents
     )
+    return is_in_the_usual_place or any(map(_is_in_a_record, paths))
+
+
+def _is_in_a_record(path: Path) -> bool:
+    """As after `pip install --target`, which lists what it wrote beside the package."""
+    entry = re.compile(rf"^{re.escape(path.name)}[/,]", re.MULTILINE)
+    records = path.parent.glob("*.dist-info/RECORD")
+    return any(entry.search(record.read_text("utf-8")) for record in records)
