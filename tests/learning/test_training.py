@@ -69,9 +69,9 @@ def test_training_and_evaluation_equal_a_plain_pytorch_loop(mu):
 def test_each_task_has_its_own_batch_order(tiny, name, monkeypatch):
     draws = []
 
-    def note(learner, lesson):
-        draws.append(lesson.rng.random())
-        return training.Trained(lesson.arrays, 0.0)
+    def note(learner, lessons):
+        draws.extend(lesson.rng.random() for lesson in lessons)
+        return [training.Trained(lesson.arrays, 0.0) for lesson in lessons]
 
     monkeypatch.setattr(training.Learner, "train", note)
     run = safl.run(tiny.replace(name=name, num_clients=3, fraction_train=1))
