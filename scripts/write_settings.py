@@ -13,9 +13,9 @@ from safl.strategies.settings import StrategySettings
 INTRODUCTION = """\
 # Settings
 
-One vocabulary: kebab-case in files and commands, and snake_case in `safl.Experiment(...)`. An
-unknown key is an error that names the nearest one. `experiment.replace(...)` makes a changed copy.
-`scripts/write_settings.py` writes this page.
+A setting has the same name everywhere, with hyphens in files and commands (`num-clients`) and with
+underscores in `safl.Experiment(num_clients=10)`. A misspelt one is refused with the nearest name.
+`experiment.replace(...)` makes a changed copy. `scripts/write_settings.py` writes this page.
 
 A setting that a new run cannot use is refused with the reason, such as `memory` under FedBuff or
 `dirichlet-alpha` on an IID split. In a sweep it is enough that some run uses it, and a stored run
