@@ -56,7 +56,8 @@ def own_strategy(runs, **_):
     assert 0.6 < accuracy.pop("SAFA") < accuracy.min()  # it waits for every client
     assert accuracy.between(0.85, 0.92).all()
     late = summary.groupby("strategy")["mean_staleness"].mean()
-    assert late["MedianBuff, M = 4"] == late["FedBuff, M = 4"] > late["M = 4"] > late["SAFA"] == 0
+    assert late["MedianBuff, M = 4"] == late["FedBuff, M = 4"] > late["M = 4"]
+    assert late["M = 4"] > 0.1 > late["SAFA"]  # a few of its replies are a round or two late
 
 
 def own_trigger(result, **_):
