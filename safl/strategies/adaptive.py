@@ -1,7 +1,8 @@
 """Two published ways to choose M, on AutoSaSync's merge rule, so that only that choice differs."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.app import Message, MetricRecord
@@ -15,15 +16,17 @@ from safl.strategies.triggers import checked_degree
 
 
 class AdaSync(Levelled):
+    unused: ClassVar[Mapping[str, str]] = {"trigger": "sets M by the loss"}
+
     def __init__(self, *, semiasync_deg: int, **keywords: Any) -> None:
-        super().__init__(trigger=ByLoss(semiasync_deg), **keywords)
+        super().__init__(**keywords | {"trigger": ByLoss(semiasync_deg)})
 
 
 class BackupWorkers(Levelled):
     unused = CHOOSES_M
 
     def __init__(self, **keywords: Any) -> None:
-        super().__init__(trigger=ByThroughput(), **keywords)
+        super().__init__(**keywords | {"trigger": ByThroughput()})
 
 
 class ByLoss(Trigger):

@@ -27,7 +27,7 @@ class AutoSaSync(Levelled):
     unused = CHOOSES_M
 
     def __init__(self, *, least_rate: float = 0.5, **keywords: Any) -> None:
-        super().__init__(trigger=ByForecast(least_rate), **keywords)
+        super().__init__(**keywords | {"trigger": ByForecast(least_rate)})
 
 
 class AutoMean(AutoSaSync):

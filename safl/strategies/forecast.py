@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from safl.server.ledger import Task
 from safl.server.parts import Trigger
 
-CHOOSES_M: Mapping[str, str] = {"semiasync_deg": "chooses M itself"}
+CHOOSES_M: Mapping[str, str] = dict.fromkeys(("semiasync_deg", "trigger"), "chooses M itself")
 
 _SHORTEST_SECONDS = 1e-6
 _FIRST_SPREAD, _LEAST_SPREAD = 0.1, 0.05  # of a task's log time about its forecast

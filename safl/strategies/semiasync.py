@@ -56,6 +56,8 @@ class SemiAsync(Strategy, Stepping):
             )
         if trigger and semiasync_deg:
             raise SaflError("The trigger says when a round ends. Leave out semiasync_deg.")
+        if dispatch and type(dispatch).orders is not Dispatch.orders:
+            raise SaflError("The wrapped strategy builds the messages, so orders would go unused.")
         trigger = trigger or AtLeast(checked_degree(semiasync_deg), last_waits=True)
         shared = {name: getattr(strategy, name) for name in SHARED_SETTINGS}
         super().__init__(dispatch or EachRound(), trigger, self, **schedule, **shared)
@@ -83,6 +85,8 @@ class SemiAsync(Strategy, Stepping):
     ) -> Iterable[Message]:
         self.roster.refresh(grid)
         nodes = self.parts.dispatch.nodes_to_train(server_round, grid)
+        if self.parts.dispatch.asynchronous:  # tells a round's tasks apart
+            config = ConfigRecord({**config, "dispatch": self.roster.tasks_sent})
         configure = self.strategy.configure_train
         if not self.rebase:
             return self._configure(configure, server_round, arrays, config, grid, nodes)

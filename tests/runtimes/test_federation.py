@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tomllib
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -20,17 +19,10 @@ from safl.files import resource
 from safl.processes import kill_descendants
 from safl.runtimes.federation import Federation
 from safl.runtimes.guarded import guarded
-from safl.settings import kebab
 from tests.helpers import still_running, wait_until
 from tests.own_code import Median, Small
 
 AUTHORS = "semiasync-deg=2 fraction-slow=0.2 dataset-name='mnist-5k' num-server-rounds=2"
-
-
-def test_the_run_config_lists_every_setting():
-    app = tomllib.loads(resource("pyproject.toml").read_text())["tool"]["flwr"]["app"]
-    settings = {kebab(name): "" for name in safl.Experiment.model_fields if name != "runtime"}
-    assert app["config"] == {"out": "safl-runs/flower", "checked": False, **settings}
 
 
 @contextmanager

@@ -103,6 +103,12 @@ def test_a_hook_that_no_part_would_call_is_refused():
         Impatient(semiasync_deg=2)
 
 
+@pytest.mark.parametrize("kind", [safl.AutoSaSync, safl.BackupWorkers, safl.SAFA])
+def test_a_strategy_that_is_named_for_its_trigger_takes_no_other(kind):
+    with pytest.raises(safl.SaflError, match="Leave out trigger"):
+        kind(trigger=parts.All())
+
+
 def test_no_round_goes_on_for_ever():
     with pytest.raises(safl.SaflError, match="never all done"):
         safl.Strategy(parts.AtOnce(), parts.All(), parts.Mean())
