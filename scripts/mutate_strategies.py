@@ -2,7 +2,8 @@
 of those changes outdate a stored run. It fails if the store misses one.
 
 Only the checks that every record has take part: its settings, the strategy's parameters and the
-trials of safl/store/behaviour.py. Arguments name some of the files, such as `fedbuff`.
+trials of safl/store/behaviour.py. What only a user's strategy can use is judged by its rehearsal.
+Arguments name some of the files, such as `fedbuff`.
 """
 
 import ast
@@ -19,6 +20,7 @@ from safl.files import resource
 from safl.strategies.catalog import STRATEGIES
 
 NOT_STRATEGIES = ("__init__", "catalog", "stock", "buffers", "settings")
+SHARED = ("dispatches",)  # its functions also serve strategies that have none of its classes
 FILES = [
     *(path for path in sorted(resource("safl/strategies").glob("*.py"))),
     *map(resource, ("safl/staleness.py", "safl/server/options.py", "safl/server/parts.py")),
@@ -30,7 +32,12 @@ CONTENDERS = [
     {"name": "AFL-Sim", "synchronous": True},
     {"name": "FedBuff", "staleness_decay": "hinge"},
     {"name": "FedBuff", "staleness_decay": [1, 0.5]},
+    {"own": ("AtOnce", "Exactly")},
+    {"own": ("EachRound", "AtLeast")},
+    {"own": ("TopUp", "ByForecast")},
+    {"own": ()},
 ]
+REHEARSED = {"train": False, "client_rate_std": 1, "polling_interval": 0.5, "num_server_rounds": 20}
 OTHER = {
     **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult},
     **{ast.Pow: ast.Mult, ast.FloorDiv: ast.Mult, ast.And: ast.Or, ast.Or: ast.And},
@@ -46,10 +53,20 @@ WITHOUT_EFFECT = {
         ("is_plain_mean =", ""),
         ("remembers_nodes =", ""),
         ("_NEUTRAL =", ""),
+        ("MAX_ROUNDS = ", ""),
+        ('if "semiasync_deg" in self.unused:', ""),
+        ("return keyword in cls.keywords()", ""),
         ("@dataclass(frozen", ""),
         ('return None if cls.takes("semiasync_deg") else 1', "1 -> 2"),
     ],
+    "it only serves estimates, rehearsals, checkpoints or the use of memory": [
+        ("return min(degree, at_work)", ""),
+        ("sees_matrices =", ""),
+        ("return [self, *(part for part in", ""),
+        ("needs_bases = False", ""),
+    ],
     "an Experiment always gives that value": [
+        ("timeout, configs[0]", ""),
         ('setdefault("semiasync_deg", 10)', ""),
         ("evaluate_every: int =", ""),
         ("timeout: float = 3600", ""),
@@ -57,7 +74,7 @@ WITHOUT_EFFECT = {
     ],
     "the value is never read": [
         ("self.degree, self.fewest, self.loss =", "1 -> 2"),
-        ("self.out_when_asked = 0", ""),
+        ("self.out_when_asked, self.ask_again_at = 0", ""),
         ("(task.arrived_at or 0)", "0 -> 1"),
         ("if fraction else 0", "0 -> 1"),
         ("np.zeros(0)", "0 -> 1"),
@@ -69,6 +86,9 @@ WITHOUT_EFFECT = {
         ("self.merged = 0.0", ""),
         (".reshape(-1)", "1 -> 2"),
         ("copy=False", "False"),
+        ("_REPLIES_HELD", ""),
+        ("is_ours", ""),
+        ("is Strategy.aggregate_train", ""),
         ("array.ndim > 1 else 1, -1)", "1 -> 2"),
         ("np.abs(left) + 1e-9", "- 1e-09"),
         ("_LEAST_SHARE_OF_PEAK = ", ""),
@@ -134,13 +154,36 @@ def changes(node):
                 yield "op", OTHER[type(op)]()
 
 
-def record(settings):
-    from safl.experiments.assembly import Work, build_strategy, strategy_parameters
-    from safl.experiments.experiment import Experiment
-    from safl.store.fingerprint import of_code
+def own_strategy(names):
+    """Of the dispatch and the trigger with these names, or else a rule that takes at least M."""
+    from safl.strategies.fedbuff import FedBuff
+    from safl.strategies.strategy import Strategy
 
-    experiment = Experiment(**settings)
-    about = {"parameters": strategy_parameters(experiment), "fingerprint": of_code(experiment)}
+    parts = importlib.import_module("safl.parts")  # afresh, and not the package's old attribute
+
+    class Rule(FedBuff):
+        asynchronous = takes_exactly = False
+
+    class Joined(Strategy):
+        def __init__(self, **options):
+            dispatch, trigger = (getattr(parts, name) for name in names)
+            degree = [] if trigger is parts.ByForecast else [3]
+            super().__init__(dispatch(), trigger(*degree), parts.Mean(), **options)
+
+    return Joined if names else Rule
+
+
+def record(settings):
+    from safl.experiments.assembly import Work, build_strategy, play_virtually, strategy_parameters
+    from safl.experiments.experiment import Experiment
+    from safl.store.fingerprint import fingerprint, of_code
+
+    if "own" in settings:
+        experiment = Experiment(name=own_strategy(settings["own"]), **REHEARSED)
+        judged_by = fingerprint(experiment, play_virtually(Work(experiment)))
+    else:
+        judged_by = of_code(experiment := Experiment(**settings))
+    about = {"parameters": strategy_parameters(experiment), "fingerprint": judged_by}
     parts = build_strategy(Work(experiment)).stateful_parts()
     modules = {kind.__module__.rpartition(".")[2] for part in parts for kind in type(part).__mro__}
     return experiment, about, modules
@@ -168,7 +211,7 @@ def is_noticed(path, tree, stored):
         del sys.modules[name]
     what_changed = importlib.import_module("safl.store.fingerprint").what_changed
     heirs = [each for each in stored if path.stem in each[3]]
-    for settings, resolved, about, _ in heirs or stored:
+    for settings, resolved, about, _ in stored if path.stem in SHARED or not heirs else heirs:
         experiment, now, _ = record(settings)
         if experiment.settings() != resolved:
             return True
