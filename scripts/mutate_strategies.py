@@ -2,7 +2,7 @@
 of those changes outdate a stored run. It fails if the store misses one.
 
 Only the checks that every record has take part: its settings, the strategy's parameters and the
-trials of safl/store/behaviour.py. What only a user's strategy can use is judged by its rehearsal.
+trials of safl/store/behaviour.py. What the trials do not use is judged by a run's rehearsal.
 Arguments name some of the files, such as `fedbuff`.
 """
 
@@ -36,8 +36,14 @@ CONTENDERS = [
     {"own": ("EachRound", "AtLeast")},
     {"own": ("TopUp", "ByForecast")},
     {"own": ()},
+    *({"name": name, "round_deadline": 0.5, "train": True} for name in ("FedBuff", "CA2FL")),
 ]
-REHEARSED = {"train": False, "client_rate_std": 1, "polling_interval": 0.5, "num_server_rounds": 20}
+REHEARSED = {
+    "dataset_name": "boston",
+    "client_rate_std": 1,
+    "polling_interval": 0.5,
+    "num_server_rounds": 20,
+}
 OTHER = {
     **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Div, ast.Div: ast.Mult},
     **{ast.Pow: ast.Mult, ast.FloorDiv: ast.Mult, ast.And: ast.Or, ast.Or: ast.And},
@@ -67,6 +73,7 @@ WITHOUT_EFFECT = {
     ],
     "an Experiment always gives that value": [
         ("timeout, configs[0]", ""),
+        ('if "trigger" not in keywords', ""),
         ('setdefault("semiasync_deg", 10)', ""),
         ("evaluate_every: int =", ""),
         ("timeout: float = 3600", ""),
@@ -179,7 +186,9 @@ def record(settings):
     from safl.store.fingerprint import fingerprint, of_code
 
     if "own" in settings:
-        experiment = Experiment(name=own_strategy(settings["own"]), **REHEARSED)
+        settings = {"name": own_strategy(settings["own"]), "train": False}
+    if "train" in settings:
+        experiment = Experiment(**REHEARSED | settings)
         judged_by = fingerprint(experiment, play_virtually(Work(experiment)))
     else:
         judged_by = of_code(experiment := Experiment(**settings))
