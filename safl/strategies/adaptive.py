@@ -19,14 +19,16 @@ class AdaSync(Levelled):
     unused: ClassVar[Mapping[str, str]] = {"trigger": "sets M by the loss"}
 
     def __init__(self, *, semiasync_deg: int, **keywords: Any) -> None:
-        super().__init__(**keywords | {"trigger": ByLoss(semiasync_deg)})
+        keywords["trigger"] = ByLoss(semiasync_deg)
+        super().__init__(**keywords)
 
 
 class BackupWorkers(Levelled):
     unused = CHOOSES_M
 
     def __init__(self, **keywords: Any) -> None:
-        super().__init__(**keywords | {"trigger": ByThroughput()})
+        keywords["trigger"] = ByThroughput()
+        super().__init__(**keywords)
 
 
 class ByLoss(Trigger):

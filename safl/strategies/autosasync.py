@@ -27,7 +27,8 @@ class AutoSaSync(Levelled):
     unused = CHOOSES_M
 
     def __init__(self, *, least_rate: float = 0.5, **keywords: Any) -> None:
-        super().__init__(**keywords | {"trigger": ByForecast(least_rate)})
+        keywords["trigger"] = ByForecast(least_rate)
+        super().__init__(**keywords)
 
 
 class AutoMean(AutoSaSync):
