@@ -55,6 +55,7 @@ class ServerLoop:
         self.evaluate_fn = evaluate_fn
         self.link = link_to(grid)
         self.ledger = Ledger()
+        parts.trigger.ask_again_at = math.inf
         for part in parts.distinct():
             part.options, part.roster = strategy, self.ledger.roster
             part.reset()
