@@ -1,7 +1,7 @@
 # make reproduce [PROFILE=paper] [FRESH=1] [STORED_ONLY=1] [ARGS="fairness seeds=3"]
 # make simulate | deploy [RUN_CONFIG="semiasync-deg=8 dataset-name='ylecun/mnist'"] [OUT=DIR] [FRESH=1]
 PROFILE ?= quick
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 
 # The conda environment of environment.yml needs no .venv.
 ifeq ($(CONDA_DEFAULT_ENV),safl)
@@ -27,15 +27,18 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest --nbval --nbval-current-env tests notebooks
+	$(BIN)/pytest --numprocesses 2 --dist loadscope --no-loadscope-reorder \
+		--nbval --nbval-current-env tests notebooks
 
-# About half an hour on an otherwise idle machine. ARGS names some of the benchmarks.
+# About 45 minutes on an otherwise idle machine. ARGS names some of the benchmarks.
 bench: $(INSTALLED) .venv-peers/installed
 	@$(BIN)/python -m benchmarks.run $(ARGS)
 
 .venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	@# pfl names Python 3.12 as its last, and runs on this one.
+	.venv-peers/bin/pip install --quiet --ignore-requires-python pfl==0.6.0
 	@touch $@
 
 lab: $(INSTALLED)

@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - run: make test
         env:
           PIP_NO_CACHE_DIR: "1"  # a second copy of PyTorch would not fit the runner's disk

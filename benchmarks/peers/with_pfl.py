@@ -1,5 +1,6 @@
 """FedAvg in pfl-research."""
 
+import asyncio
 import time
 from functools import partial
 
@@ -51,6 +52,7 @@ clients, test = dict(enumerate(map(list, work.shards()))), Dataset(list(work.loa
 net, testing = Net(), Testing()
 local_sgd = partial(torch.optim.SGD, momentum=job.momentum)
 model = PyTorchModel(net, local_sgd, torch.optim.SGD(net.parameters(), lr=1))
+asyncio.set_event_loop(asyncio.new_event_loop())  # pfl expects Python to make one
 began = time.perf_counter()
 data = FederatedDataset.from_slices(clients, get_user_sampler("minimize_reuse", list(clients)))
 Algorithm().run(

@@ -208,6 +208,8 @@ def _of_library(value: FunctionType | type | ModuleType) -> list[Any]:
 
 def _is_written(name: str, value: Any) -> bool:
     """Python and libraries add attributes of their own, some only on first use."""
+    if name.startswith("__annotate"):  # it holds the whole class, and acts on no run
+        return False
     is_special = name.startswith("__") and name.endswith("__")
     if is_special:
         return isinstance(value, FunctionType | staticmethod | classmethod) or "fields" in name
