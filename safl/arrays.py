@@ -5,7 +5,7 @@ values do, so the header of each type and shape is made once.
 """
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -15,8 +15,10 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
+from safl import records
+
 _NUMPY = Array(np.zeros(0)).stype
-_BLOCK = 32_768
+_BLOCK, _SHORTEST_BLOCK = 300_000, 2_000  # values
 
 
 def values_of(array: Array) -> NDArray[Any]:
@@ -30,26 +32,35 @@ def values_of(array: Array) -> NDArray[Any]:
 
 def as_array(values: NDArray[Any]) -> Array:
     dtype, header = _description(values.dtype, values.shape)
-    return Array(
-        dtype, values.shape, _NUMPY, b"".join([header, np.ravel(values).view(np.uint8).data])
-    )
+    data = b"".join([header, np.ravel(values).view(np.uint8).data])
+    return records.array(dtype, values.shape, _NUMPY, data)
 
 
 def as_record(arrays: Iterable[tuple[str, NDArray[Any]]]) -> ArrayRecord:
-    record = ArrayRecord()
-    for name, values in arrays:
-        record[name] = as_array(values)
-    return record
-
-
-def blocks(size: int) -> Iterator[slice]:
-    """Work on a large array in these needs no temporary array, and stays in the cache."""
-    return (slice(start, start + _BLOCK) for start in range(0, size, _BLOCK))
+    return records.record(ArrayRecord, {name: as_array(values) for name, values in arrays})
 
 
 def is_finite(values: NDArray[Any]) -> bool:
-    flat = values.reshape(-1)
-    return all(np.isfinite(flat[block]).all() for block in blocks(flat.size))
+    """A sum is the quickest pass, and is finite unless a value is not or is huge."""
+    is_large = values.size > _BLOCK and values.dtype.kind == "f"
+    return bool(
+        (is_large and np.isfinite(np.einsum("i->", values.ravel()))) or np.isfinite(values).all()
+    )
+
+
+def weighted_sum(
+    arrays: Sequence[NDArray[Any]], weights: Sequence[float], out: NDArray[Any]
+) -> NDArray[Any]:
+    """Computed in double precision, in one pass and with no large temporary array.
+
+    `out` is contiguous, and may be one of the arrays.
+    """
+    rows, flat = [each.reshape(-1) for each in arrays], out.reshape(-1)
+    kind, size = np.result_type(out, np.float64), max(_BLOCK // len(rows), _SHORTEST_BLOCK)
+    for start in range(0, flat.size, size):
+        block = np.array([row[start : start + size] for row in rows], kind)
+        flat[start : start + size] = np.einsum("i,ij", weights, block)
+    return out
 
 
 def one_thread() -> AbstractContextManager[Any]:

@@ -1,4 +1,4 @@
-"""Every use of a private Flower name. tests/runtimes/test_flower_internals.py guards them."""
+"""Uses of Flower's private names. tests/runtimes/test_flower_internals.py guards them."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.app import Error, Message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
@@ -39,14 +39,6 @@ def expiry_notice(message: Message) -> Message:
     notice = Message(Error(ErrorCode.MESSAGE_UNAVAILABLE, "its TTL has passed"), reply_to=message)
     notice.metadata.__dict__.update(_src_node_id=SUPERLINK_NODE_ID, _group_id="")
     return notice
-
-
-def with_content(message: Message, content: RecordDict) -> Message:
-    """A copy with its own metadata. Flower's constructor would check every field again."""
-    metadata, own = object.__new__(Metadata), object.__new__(Message)
-    metadata.__dict__.update(message.metadata.__dict__)
-    own.__dict__.update(_metadata=metadata, _content=content, _error=None)
-    return own
 
 
 def is_simulation(grid: Grid) -> bool:

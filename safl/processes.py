@@ -1,5 +1,6 @@
 """Worker processes that never outlive the program that started them."""
 
+import gc
 import math
 import os
 import sys
@@ -9,12 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 from joblib.externals.loky import get_reusable_executor, process_executor
-
-Result = TypeVar("Result")
 
 _IDLE_SECONDS = 300
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -22,10 +21,12 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 _KEEP_MEMORY = dict.fromkeys(("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"), str(2**28))
 # A pool with another environment replaces the running one.
 _generation = {"SAFL_WORKERS_SINCE": str(time.time())}
+_latest = {"workers": 0}
 
 
 def worker_pool(workers: int) -> Executor:
     """The program's one pool, whose processes stay warm between uses."""
+    _latest["workers"] = workers
     return get_reusable_executor(
         workers,
         timeout=_IDLE_SECONDS,
@@ -33,6 +34,11 @@ def worker_pool(workers: int) -> Executor:
         initargs=(os.getpid(),),
         env=_ONE_THREAD | _KEEP_MEMORY | _generation,
     )
+
+
+def helper_pool(workers: int) -> Executor:
+    """For work in which this process takes part. A warm pool with one more is kept as it is."""
+    return worker_pool(workers - (_latest["workers"] != workers))
 
 
 def forget_edited(modules: Iterable[str]) -> None:
@@ -43,7 +49,7 @@ def forget_edited(modules: Iterable[str]) -> None:
         _generation["SAFL_WORKERS_SINCE"] = str(time.time())
 
 
-def spread(
+def spread[Result](
     function: Callable[[Any], Result], items: Sequence[Any], workers: int
 ) -> Iterator[tuple[int, Result]]:
     """Each item's index and result, as they finish. With one worker, they run in this process."""
@@ -60,14 +66,16 @@ def spread(
             pool.shutdown(wait=False, kill_workers=True)
 
 
-def in_order(function: Callable[[Any], Result], items: Sequence[Any], workers: int) -> list[Result]:
-    return [result for _, result in sorted(spread(function, items, workers), key=lambda r: r[0])]
-
-
 def _prepare_worker(parent_pid: int) -> None:
     # loky would replace a worker that grows by 300 MB, as one does that loads torch or data.
     process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+    collect_garbage_rarely()
     exit_with(parent_pid)
+
+
+def collect_garbage_rarely() -> None:
+    """For safl's own processes. Otherwise a fifth of their imports' time goes into that."""
+    gc.set_threshold(100_000)
 
 
 def exit_with(parent_pid: int) -> None:

@@ -57,7 +57,7 @@ def own_strategy(runs, **_):
     assert accuracy.between(0.85, 0.92).all()
     late = summary.groupby("strategy")["mean_staleness"].mean()
     assert late["MedianBuff, M = 4"] == late["FedBuff, M = 4"] > late["M = 4"]
-    assert late["M = 4"] > 0.1 > late["SAFA"]  # a few of its replies are a round or two late
+    assert late["M = 4"] > late["SAFA"] == pytest.approx(0.04, abs=0.005)  # a few are late
 
 
 def own_trigger(result, **_):

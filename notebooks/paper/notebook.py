@@ -27,6 +27,7 @@ from safl.errors import SaflError, unknown
 from safl.experiments.cost import Missing
 from safl.experiments.experiment import by_field_name
 from safl.experiments.unused import refuse_unused
+from safl.processes import collect_garbage_rarely
 from safl.runs.dispatch import check
 from safl.settings import kebab
 
@@ -48,6 +49,7 @@ class Notebook:
             raise unknown("profile", str(profile), PROFILES)
         if not isinstance(train_missing, bool):
             raise SaflError(f"train_missing is True or False, not {train_missing!r}.")
+        collect_garbage_rarely()
         self.name, self.profile, self._train_missing = name, profile, train_missing
         self._entries: report.Entries = {}  # its verdicts and findings so far
         options = self._options = Options.from_environment()

@@ -21,8 +21,8 @@ from safl.experiments.settings_input import key_values
 from safl.files import resource
 from safl.runs.dispatch import check_device
 
-_SHARING_NO_RUNS = ("heterogeneity", "safa", "leaderboard")
-TRAINING = ("convergence", "non_iid", "scalability", "differences", *_SHARING_NO_RUNS)
+TRAINING = ("convergence", "non_iid", "scalability", "differences")
+TRAINING += ("heterogeneity", "safa", "leaderboard")
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")
 NOTEBOOKS = (*UNTRAINED, *TRAINING, *WALL_CLOCK)
@@ -74,21 +74,24 @@ def reproduce(profile: str, options: Options, names: list[str], parameters: Para
         logging.getLogger(talkative).setLevel(logging.CRITICAL)
 
     # A training notebook leaves a core free while it starts and draws, and the others fill that.
-    # Wall-clock ones have the machine to themselves.
+    # Wall-clock ones have the machine to themselves, unless their runs are stored.
     only_draws = profile == "paper" and not (is_changed or options.fresh_since)
-    light = UNTRAINED + _SHARING_NO_RUNS * (only_draws and options.store_folder(profile).exists())
-    heavy = [name for name in TRAINING if name not in light]
-    lanes = [{name: given[name] for name in lane if name in given} for lane in (heavy, light)]
+    only_draws = only_draws and options.store_folder(profile).exists()
+    lanes = (
+        [[name] for name in (*TRAINING, *UNTRAINED, *WALL_CLOCK)]
+        if only_draws
+        else [TRAINING, UNTRAINED]
+    )
+    together = list(filter(None, ({n: given.pop(n) for n in lane if n in given} for lane in lanes)))
     paths = filter(None, [str(resource("notebooks")), os.environ.get("PYTHONPATH")])
     with (
         variable_set("PYTHONPATH", os.pathsep.join(paths)),  # kernels import `paper` from there
         replace(options, out=str(folder.path), is_command=True).in_environment(),
     ):
-        Parallel(2 if all(lanes) else 1, prefer="threads")(
-            delayed(_run_each)(lane, folder, aloud=lane is lanes[0] or not lanes[0])
-            for lane in lanes
+        Parallel(2 if len(together) > 1 else 1, prefer="threads")(
+            delayed(_run_each)(lane, folder, aloud=lane is together[0]) for lane in together
         )
-        _run_each({name: given[name] for name in WALL_CLOCK if name in given}, folder, aloud=True)
+        _run_each(given, folder, aloud=True)
     return folder.path
 
 

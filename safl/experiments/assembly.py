@@ -23,7 +23,7 @@ from safl.learning.client import Clients
 from safl.learning.data import Data
 from safl.learning.splits import shards
 from safl.own_code.snapshot import Snapshot
-from safl.processes import worker_pool
+from safl.processes import helper_pool
 from safl.server.link import link_to
 from safl.server.tables import SemiAsyncResult
 from safl.strategies.buffers import Stepping
@@ -174,8 +174,8 @@ def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult
     experiment, data = work.experiment, work.data
     may_stack = (experiment.model or experiment.dataset.model) in DENSE_MODELS
     if data and workers > 1 and not may_stack:  # they load torch while this process does
-        for _ in range(workers):
-            worker_pool(workers).submit(_load_training)
+        for _ in range(workers - 1):
+            helper_pool(workers).submit(_load_training)
     clients = build_clients(experiment, data)
     workers = workers if clients.stack_size == 1 else 1
     grid = VirtualGrid(

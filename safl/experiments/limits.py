@@ -8,6 +8,7 @@ from safl.errors import SaflError
 from safl.experiments.assembly import build_fleet
 from safl.experiments.cost import at_work, expected_tasks, model_bytes
 from safl.experiments.experiment import Experiment
+from safl.strategies.mean import Mean
 from safl.strategies.rule import UpdateRule
 
 MAX_TASKS = 100_000_000
@@ -71,6 +72,8 @@ def _model_gigabytes(experiment: Experiment) -> float:
     models = min(versions, experiment.num_server_rounds)
     if issubclass(kind, UpdateRule):
         models += min(degree, at_work(experiment))  # its replies are not folded as they come
+    else:
+        models += min(degree, Mean.replies_held)
     if kind.remembers_nodes and not (kind.takes("memory") and experiment.memory == "disabled"):
         models += experiment.num_clients
     return models * model_bytes(experiment) / 1e9

@@ -9,6 +9,7 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from safl.fleet import Fleet, Latency
 from safl.flower_internals import ErrorCode, seconds_spent_starting
+from safl.records import record, records_in
 
 TIMING_RECORD = "safl.timing"
 """The reply record in which a client tells its number and its task's duration."""
@@ -55,8 +56,7 @@ def is_training(message: Message) -> bool:
 
 
 def report_timing(reply: Message, client: int, seconds: float) -> None:
-    if reply.has_content():
-        reply.content[TIMING_RECORD] = ConfigRecord({"client": client, "seconds": seconds})
+    records_in(reply)[TIMING_RECORD] = record(ConfigRecord, {"client": client, "seconds": seconds})
 
 
 def _sent_at(message: Message) -> float:

@@ -20,9 +20,10 @@ from safl.learning.catalog import CNN_BYTES
 from safl.learning.data import Data
 from safl.learning.settings import TrainingSettings
 from safl.learning.splits import Rows, Shard, shards
-from safl.processes import in_order
+from safl.records import held_in, record, records_in, reply_to
 from safl.seeds import keyed_rng
 from safl.virtual.ahead import StackingApp
+from safl.virtual.crew import in_order
 from safl.virtual.execution import isolated, seeded
 
 if TYPE_CHECKING:
@@ -143,7 +144,7 @@ class Clients:
         examples, arrays = len(self._shard(context).train), _model_in(message)
         if not self._settings.train:
             return _reply(message, examples, {}, arrays)
-        config: Any = message.content["config"]
+        config = held_in(records_in(message)["config"])
         own = (2 + math.sin(_client(context))) * config.get("learning-rate-scale", 1)
         models = ((name, values_of(array)) for name, array in arrays.items())
         moved = as_record((name, np.asarray(x / 2 + own, x.dtype)) for name, x in models)
@@ -167,7 +168,7 @@ class Clients:
     def _lesson(self, message: Message, context: Context) -> "Lesson":
         from safl.learning.training import Lesson
 
-        settings, config = self._settings, cast(Any, message.content["config"])
+        settings, config = self._settings, held_in(records_in(message)["config"])
         rows = self._shard(context).train
         task = [config[key] for key in ("server-round", "dispatch") if key in config]
         rate = settings.learning_rate * config.get("learning-rate-scale", 1)
@@ -192,7 +193,7 @@ def _client(context: Context) -> int:
 
 
 def _model_in(message: Message) -> ArrayRecord:
-    return cast(ArrayRecord, message.content["arrays"])
+    return records_in(message)["arrays"]
 
 
 def _trained_reply(message: Message, lesson: "Lesson", trained: "Trained") -> Message:
@@ -202,7 +203,9 @@ def _trained_reply(message: Message, lesson: "Lesson", trained: "Trained") -> Me
 def _reply(
     message: Message, examples: int, metrics: dict[str, float], arrays: ArrayRecord | None = None
 ) -> Message:
-    content = RecordDict({"metrics": MetricRecord({**metrics, "num-examples": examples})})
+    records: dict[str, Any] = {
+        "metrics": record(MetricRecord, metrics | {"num-examples": examples})
+    }
     if arrays is not None:
-        content["arrays"] = arrays
-    return Message(content, reply_to=message)
+        records["arrays"] = arrays
+    return reply_to(message, record(RecordDict, records))

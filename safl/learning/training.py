@@ -78,6 +78,8 @@ class Learner:
 
     def __init__(self, settings: TrainingSettings, data: Data, fusing: bool = True) -> None:
         self.settings, self.device = settings, usable_device(settings.device)
+        # Once it has freed so much, glibc keeps each batch's memory for the next one.
+        np.empty(30_000_000, np.uint8)
         self._data, self._spec = data, settings.dataset
         model = model_of(settings).to(self.device)
         self._takes_raw_pixels = getattr(model, "takes_raw_pixels", False)
@@ -149,7 +151,10 @@ class Learner:
     def _as_input(self, inputs: Tensor) -> Tensor:
         if inputs.dtype != torch.uint8:
             return inputs
-        pixels = inputs.float()
+        # NumPy converts bytes several times as fast.
+        pixels = (
+            torch.from_numpy(inputs.numpy().astype(np.float32)) if inputs.is_cpu else inputs.float()
+        )
         if not self._takes_raw_pixels:
             mean, std = self._spec.pixel_mean, self._spec.pixel_std
             pixels.mul_(1 / (255 * std)).sub_(mean / std)

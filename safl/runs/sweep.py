@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from safl.errors import SaflError
 from safl.experiments.experiment import Experiment
 from safl.experiments.unused import refuse_unused
 from safl.runs.dispatch import workers_for
-from safl.runs.jobs import checked_jobs, missing_among
+from safl.runs.jobs import Job, checked_jobs, missing_among
 from safl.runs.training import finish_all
 from safl.store.store import Store
 
@@ -55,12 +56,19 @@ def sweep(
     stopped sweep goes on where it was. With `ray_address`, runs are spread over that Ray cluster.
     """
     experiments, store = combinations(base, **axes), Store.at(store)
-    refuse_unused(experiments)
-    with workers_for(experiments, workers or (store.workers if store else None)) as workers:
-        jobs = checked_jobs(experiments, store, workers, ray_address)
+    with _jobs(experiments, store, workers, ray_address) as (jobs, workers):
         finish_all(jobs, store, workers, ray_address)
     runs = {job.experiment: job.run for job in jobs if job.run}
     return Runs(runs[each] for each in experiments if each in runs)
+
+
+@contextmanager
+def _jobs(
+    experiments: list[Experiment], store: Store | None, workers: int | None, cluster: str | None
+) -> Iterator[tuple[list[Job], int | None]]:
+    refuse_unused(experiments)
+    with workers_for(experiments, workers or (store.workers if store else None)) as workers:
+        yield checked_jobs(experiments, store, workers, cluster), workers
 
 
 class Estimate(NamedTuple):
@@ -83,8 +91,7 @@ def estimate(
     **axes: Iterable[Any],
 ) -> Estimate:
     """What `sweep` would train with these arguments, and about how long that takes here."""
-    refuse_unused(experiments := combinations(base, **axes))
-    with workers_for(experiments, workers) as workers:
-        jobs = checked_jobs(experiments, Store.at(store), workers, None)
-    missing, stored = missing_among(jobs, workers), sum(job.run is not None for job in jobs)
+    experiments, store = combinations(base, **axes), Store.at(store)
+    with _jobs(experiments, store, workers, None) as (jobs, workers):
+        missing, stored = missing_among(jobs, workers), sum(job.run is not None for job in jobs)
     return Estimate(len(jobs), stored, len(missing.experiments), missing.seconds)

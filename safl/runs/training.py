@@ -31,7 +31,7 @@ def finish_all(
     if store and is_lacking and not store.may_train(missing_among(jobs, workers)):
         return
     lacking = [job.experiment for job in jobs if job.experiment.train and not job.run]
-    for device in {(store and store.device) or each.device for each in lacking}:
+    for device in {(store.placed(each) if store else each).device for each in lacking}:
         check_device(device)
     _provide_data(jobs, store)
     play = partial(_play, store=store, workers=workers, cluster=cluster)

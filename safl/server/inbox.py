@@ -3,7 +3,6 @@
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from logging import getLogger
 from typing import Any, NamedTuple
 
@@ -35,6 +34,7 @@ class Harvest:
 
     arrivals: list[Arrival] = field(default_factory=list)
     nodes: list[int] = field(default_factory=list)
+    folded: int = 0  # the first so many no longer hold their models
     out_of_time: bool = False
     polls: int = 0
     pull_seconds: float = 0.0
@@ -44,6 +44,7 @@ class Harvest:
 class Inbox:
     strategy: Options
     parts: Parts
+    listeners: list[Part]
     link: Link
     ledger: Ledger
     evaluations: Evaluations
@@ -54,10 +55,6 @@ class Inbox:
     _warned: Counter[str] = field(default_factory=Counter)
     # Until a reply is usable, the nodes whose replies had each fault.
     _misfits: dict[Fault, set[int]] | None = field(default_factory=dict)
-
-    @cached_property
-    def listeners(self) -> list[Part]:
-        return self.parts.distinct()
 
     def collect(
         self, server_round: int, model: ArrayRecord, is_last: bool, dispatch: Callable[[], None]
@@ -165,8 +162,10 @@ class Inbox:
                 harvest.nodes.append(task.node)
                 for part in self.listeners:
                     part.observe(task)
-                if most_held and len(harvest.nodes) > most_held:
-                    self.parts.merge.fold(reply, server_round)
+                if most_held and len(harvest.nodes) > harvest.folded + most_held:
+                    held = [each.reply for each in harvest.arrivals[harvest.folded : -1]]
+                    self.parts.merge.fold(held, server_round)
+                    harvest.folded += most_held
 
     def _is_full(self, harvest: Harvest) -> bool:
         trigger = self.parts.trigger

@@ -4,13 +4,16 @@ import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, fields, replace
 from itertools import count
+from operator import attrgetter
 from statistics import median
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from flwr.app import Message
 
 from safl.fleet.emulation import TIMING_RECORD
+from safl.records import held_in, records_in
 from safl.server.roster import Roster
 from safl.server.tables import UPDATE_COLUMNS, tidy
 
@@ -55,11 +58,11 @@ class Ledger:
         """Note a reply's arrival, up to `unwatched` seconds late, and what the client reports."""
         task = self.answered[message_id] = self.in_flight.pop(message_id)
         task.earliest_at, task.arrived_at = max(now - unwatched, task.sent_at), now
-        timing: Any = reply.content.get(TIMING_RECORD, {}) if reply.has_content() else {}
-        match dict(timing.items()):
-            case {"client": int(client), "seconds": float(seconds)}:
-                self._reported_clients[task.node] = client
-                task.duration, task.ray_node = seconds, timing.get("ray-node")
+        timing = held_in(found) if (found := records_in(reply).get(TIMING_RECORD)) else {}
+        client, seconds = timing.get("client"), timing.get("seconds")
+        if isinstance(client, int) and isinstance(seconds, float):
+            self._reported_clients[task.node] = client
+            task.duration, task.ray_node = seconds, timing.get("ray-node")
         return task
 
     def note_repeat(self, message_id: str, now: float) -> None:
@@ -69,7 +72,9 @@ class Ledger:
 
     @property
     def oldest_dispatch(self) -> float:
-        return next((task.sent_at for task in self.in_flight.values()), math.inf)
+        for task in self.in_flight.values():
+            return task.sent_at
+        return math.inf
 
     def silent_nodes(self) -> set[int]:
         """Those whose latest task has had no reply."""
@@ -89,8 +94,8 @@ class Ledger:
         silent = {*nodes, *columns["node"]} - self._reported_clients.keys()
         clients = self._reported_clients | dict(zip(sorted(silent), unused, strict=False))
         columns["client"] = [clients[node] for node in columns["node"]]
-        table = tidy(pd.DataFrame({name: columns[name] for name in UPDATE_COLUMNS}), UPDATE_COLUMNS)
-        return table.sort_values(["sent_round", "client"], ignore_index=True)
+        order = np.lexsort([columns["client"], columns["sent_round"]])
+        return tidy(columns, UPDATE_COLUMNS).take(order).reset_index(drop=True)
 
     def snapshot(self) -> dict[str, Any]:
         return {
@@ -118,4 +123,4 @@ class Ledger:
                 self.roster.occupy(task.node, task.sent_round)
 
     def _columns(self) -> dict[str, list[Any]]:
-        return {f.name: [getattr(task, f.name) for task in self._tasks] for f in fields(Task)}
+        return {f.name: list(map(attrgetter(f.name), self._tasks)) for f in fields(Task)}

@@ -46,6 +46,9 @@ class Link:
     def _clock(self) -> float:
         return time.monotonic()
 
+    def cpu_seconds(self) -> float:
+        return time.process_time()
+
     def sleep(self, seconds: float) -> None:
         time.sleep(max(seconds, 0.0))
 
@@ -121,6 +124,9 @@ class VirtualLink(Link):
 
     def _clock(self) -> float:
         return self.grid.now
+
+    def cpu_seconds(self) -> float:
+        return 0.0
 
     def sleep(self, seconds: float) -> None:
         self.grid.sleep(seconds)

@@ -1,7 +1,6 @@
 """Dispatch, collect, aggregate, evaluate. A strategy's parts say whom, when and how."""
 
 import math
-import time
 from collections.abc import Callable, Set
 from functools import partial
 from logging import getLogger
@@ -13,6 +12,7 @@ from flwr.serverapp import Grid
 
 from safl.errors import SaflError
 from safl.fleet.emulation import SENT_AT
+from safl.records import held_in, record
 from safl.server.checkpoint import Checkpoints
 from safl.server.evaluation import Evaluations
 from safl.server.identity import Identity
@@ -61,7 +61,9 @@ class ServerLoop:
             part.reset()
         self._reported = Metrics(strategy.weighted_by_key)
         self.evaluations = Evaluations(strategy, self.link, timeout, self._reported)
-        self.inbox = Inbox(strategy, parts, self.link, self.ledger, self.evaluations, timeout)
+        self.inbox = Inbox(
+            strategy, parts, parts.distinct(), self.link, self.ledger, self.evaluations, timeout
+        )
         self.result = SemiAsyncResult(arrays=initial_arrays)
         self._rows: list[dict[str, float]] = []
         self._evaluated = _Moment(0, 0.0)
@@ -124,7 +126,7 @@ class ServerLoop:
 
     def _play_round(self, server_round: int, is_last: bool) -> bool:
         """False if time ran out before enough replies came: they would only spoil the model."""
-        began, cpu_before = self.link.now, time.process_time()
+        began, cpu_before = self.link.now, self.link.cpu_seconds()
         self.strategy.before_round(server_round)
         self.ledger.roster.resting.clear()
         self._restart_laggards(server_round)
@@ -132,7 +134,7 @@ class ServerLoop:
         dispatch = partial(self._dispatch, server_round)
         dispatch()
         harvest = self.inbox.collect(server_round, self.result.arrays, is_last, dispatch)
-        collected, cpu_seconds = self.link.now, time.process_time() - cpu_before
+        collected, cpu_seconds = self.link.now, self.link.cpu_seconds() - cpu_before
         if harvest.out_of_time:
             self.result.stop_reason = "max_seconds"
             if not self.parts.trigger.has_enough(harvest.nodes, is_last=False):
@@ -166,15 +168,16 @@ class ServerLoop:
 
     def _dispatch(self, server_round: int) -> None:
         model, grid = self.result.arrays, self.link.grid
-        config = self.train_config.copy()
-        config[SENT_AT] = self.ledger.roster.now = self.link.now
+        now = self.ledger.roster.now = self.link.now
+        config = record(ConfigRecord, held_in(self.train_config) | {SENT_AT: now})
         messages = list(self.strategy.configure_train(server_round, model, config, grid))
         nodes = [message.metadata.dst_node_id for message in messages]
         for part in self.inbox.listeners:
             part.note_dispatch(nodes)
         messages, sent_at = self.link.outliving(messages, self.inbox.timeout), self.link.now
-        for message, message_id in zip(messages, self.link.push(messages), strict=True):
-            node, group = message.metadata.dst_node_id, message.metadata.group_id
+        ids = self.link.push(messages)
+        for node, message, message_id in zip(nodes, messages, ids, strict=True):
+            group = message.metadata.group_id
             # A strategy that sends an earlier round's model names that round as the group.
             model_round = min(int(group), server_round) if group.isdecimal() else server_round
             task = self.ledger.open(message_id, node, model_round, sent_at)

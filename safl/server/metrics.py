@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
+from safl.records import held_in, records_in
 from safl.server.replies import metric_in, only, records_of
 
 log = getLogger("flwr")
@@ -32,6 +33,8 @@ class Metrics:
 
         Returns the metrics that only some had, each as the weighted mean over those.
         """
+        if len({_form(reply) for reply in replies}) == 1:
+            return {}
         reported = defaultdict[str, list[tuple[Any, Message]]](list)
         for reply in replies:
             for name, value in only(reply, MetricRecord).items():
@@ -76,6 +79,11 @@ class Metrics:
 
 def with_rare(metrics: MetricRecord | None, rare: dict[str, Any]) -> MetricRecord | None:
     return MetricRecord({**rare, **(metrics or {})}) if rare else metrics
+
+
+def _form(reply: Message) -> tuple[Any, ...]:
+    records, metrics = records_in(reply), held_in(only(reply, MetricRecord))
+    return (*records, *map(type, records.values()), *metrics, *map(_length, metrics.values()))
 
 
 def _length(value: Any) -> float:

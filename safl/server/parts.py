@@ -90,10 +90,10 @@ class Merge(Part):
         return fault or find_array_fault(list(records_of(reply, ArrayRecord).values()), model)
 
     def most_held(self, model: ArrayRecord) -> int | None:
-        """A round's replies beyond so many are given to `fold` as they come."""
+        """Whenever a round holds more replies, so many are given to `fold`."""
         return None
 
-    def fold(self, reply: Message, server_round: int) -> None:
+    def fold(self, replies: list[Message], server_round: int) -> None:
         raise NotImplementedError
 
 

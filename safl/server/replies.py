@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord
@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from safl.arrays import is_finite, values_of
 from safl.flower_internals import ErrorCode
-
-Record = TypeVar("Record")
+from safl.records import held_in, records_in
 
 _OUTCOME_OF_ERROR = {
     ErrorCode.MESSAGE_UNAVAILABLE: "expired",
@@ -32,21 +31,24 @@ class Fault(NamedTuple):
     explanation: str
 
 
-def records_of(reply: Message, kind: type[Record]) -> dict[str, Record]:
+def records_of[Record](reply: Message, kind: type[Record]) -> dict[str, Record]:
     """As `content.array_records` and its like, which rebuild a checked dict on every use."""
-    return {name: record for name, record in reply.content.items() if type(record) is kind}
+    return {name: record for name, record in records_in(reply).items() if type(record) is kind}
 
 
-def only(reply: Message, kind: type[Record]) -> Record:
+def only[Record](reply: Message, kind: type[Record]) -> Record:
     """The one record of this kind in a usable reply, under whatever name the app gave it."""
-    return next(iter(records_of(reply, kind).values()))
+    for record in records_in(reply).values():
+        if type(record) is kind:
+            return record
+    raise KeyError(kind)
 
 
 def metric_in(reply: Message, name: str) -> float:
     """NaN unless the reply has one MetricRecord with a number by this name."""
-    records = list(records_of(reply, MetricRecord).values())
-    number = records[0].get(name) if len(records) == 1 else None
-    return number if isinstance(number, int | float) else math.nan
+    records = [each for each in records_in(reply).values() if type(each) is MetricRecord]
+    number = held_in(records[0]).get(name) if len(records) == 1 else None
+    return number if isinstance(number, (int, float)) else math.nan
 
 
 def sent_round(reply: Message, server_round: int) -> int:
@@ -69,13 +71,14 @@ def find_fault(reply: Message, weighted_by_key: str) -> Fault | None:
     return None
 
 
-def find_array_fault(records: Sequence[ArrayRecord], model: ArrayRecord) -> Fault | None:
+def find_array_fault(records: Sequence[ArrayRecord], current: ArrayRecord) -> Fault | None:
     if len(records) != 1:
         return Fault("malformed", "it needs exactly one ArrayRecord")
+    trained, model = held_in(records[0]), held_in(current)
     # An empty model lets the clients provide the first one, as Flower's FedAvg does.
-    if model and records[0].keys() != model.keys():
-        return Fault("malformed", _other_names(records[0], model))
-    for name, array in records[0].items():
+    if model and trained.keys() != model.keys():
+        return Fault("malformed", _other_names(records[0], current))
+    for name, array in trained.items():
         try:
             values = values_of(array)
             finite = is_finite(values)

@@ -1,9 +1,12 @@
 """The two tables that every run yields. docs/results.md explains their columns."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from flwr.serverapp.strategy import Result
 
@@ -46,9 +49,14 @@ _SECONDS = ["time", "wait_seconds", "server_seconds", "pull_seconds", "cpu_secon
 _SECONDS += ["sent_at", "earliest_at", "arrived_at", "duration"]
 
 
-def tidy(table: pd.DataFrame, columns: dict[str, str]) -> pd.DataFrame:
+def tidy(table: pd.DataFrame | Mapping[str, Any], columns: dict[str, str]) -> pd.DataFrame:
     """`table` with exactly these columns and types, and times to the microsecond."""
-    return table.reindex(columns=list(columns)).astype(columns).round(dict.fromkeys(_SECONDS, 6))
+    missing = [None] * max((len(table[name]) for name in table), default=0)
+    typed = {}
+    for name, kind in columns.items():
+        values = table.get(name, missing)
+        typed[name] = pd.array(values, kind) if kind == "str" else np.array(values, kind)
+    return pd.DataFrame(typed | {n: typed[n].round(6) for n in _SECONDS if n in typed}, copy=False)
 
 
 def read_csv(path: Path, columns: dict[str, str]) -> pd.DataFrame:
@@ -65,7 +73,7 @@ def _digest(table: pd.DataFrame) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-_NO_ROUNDS, _NO_UPDATES = (tidy(pd.DataFrame(), each) for each in (ROUND_COLUMNS, UPDATE_COLUMNS))
+_NO_ROUNDS, _NO_UPDATES = (tidy({}, each) for each in (ROUND_COLUMNS, UPDATE_COLUMNS))
 
 
 @dataclass(kw_only=True, repr=False, eq=False)

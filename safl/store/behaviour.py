@@ -19,6 +19,7 @@ from safl.fleet import Fleet
 from safl.fleet.emulation import RESOURCES
 from safl.seeds import keyed_rng
 from safl.strategies.levelled import Levelled
+from safl.strategies.mean import Mean
 from safl.strategies.rule import RememberingRule
 from safl.strategies.semiasync import SemiAsync
 from safl.strategies.settings import OF_THE_LOOP
@@ -91,6 +92,8 @@ def _outcome(trial: _Trial, kind: type[Strategy], modes: dict[str, Any]) -> tupl
     )
     grid = VirtualGrid(_app(trial), trial.nodes, Fleet(partial(_latency, trial), trial.crash_prob))
     strategy = _strategy(trial, kind, modes)
+    if isinstance(strategy.parts.merge, Mean):
+        strategy.parts.merge.replies_held = 4  # so that five large replies show its folding
     result = strategy.start(grid, first, trial.rounds, trial.timeout, evaluate_fn=note)
     path = np.nan_to_num(models)
     numbers = [

@@ -13,11 +13,10 @@ AFL-Sim's clients hold this memory and send differences. Here the server does, f
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
 from flwr.serverapp import Grid
 
 from safl.errors import unknown
-from safl.strategies.rule import RememberingRule, Update
+from safl.strategies.rule import RememberingRule, Update, sum_of_deltas
 from safl.strategies.sampling import sample
 from safl.strategies.vectors import Vector
 
@@ -49,7 +48,7 @@ class AFLSim(RememberingRule):
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:
         if self.memory == "disabled":
-            return np.asarray(sum(update.delta for update in updates)) / self.num_nodes
+            return sum_of_deltas(updates, [1 / self.num_nodes] * len(updates))
         if self.memory == "gradients":
             for update in updates:
                 self.remember(update.node, update.delta)

@@ -1,13 +1,14 @@
 """The weighted mean of models, which keeps each array's type as Flower's mean does not."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
-from safl.arrays import as_array, blocks, values_of
+from safl.arrays import as_array, values_of, weighted_sum
+from safl.records import record
 
 
 class RunningSum:
@@ -17,16 +18,13 @@ class RunningSum:
         self.sums: dict[str, NDArray[Any]] = {}
         self.weight = 0.0
 
-    def add(self, model: ArrayRecord, weight: float, names: Iterable[str] | None = None) -> None:
-        for name in model if names is None else names:
-            values = values_of(model[name])
-            kind = np.result_type(values, np.float64)
+    def add(self, models: Sequence[ArrayRecord], weights: Sequence[float]) -> None:
+        for name in models[0]:
+            arrays = [values_of(model[name]) for model in models]
             if name not in self.sums:
-                self.sums[name] = np.zeros(values.shape, kind)
-            flat, sums = values.reshape(-1), self.sums[name].reshape(-1)
-            for block in blocks(flat.size):
-                sums[block] += np.multiply(flat[block], weight, dtype=kind)
-        self.weight += weight
+                self.sums[name] = np.zeros(arrays[0].shape, np.result_type(arrays[0], np.float64))
+            weighted_sum([self.sums[name], *arrays], [1, *weights], self.sums[name])
+        self.weight += sum(weights)
 
 
 def weighted_mean(
@@ -36,13 +34,15 @@ def weighted_mean(
     total: RunningSum | None = None,
 ) -> ArrayRecord:
     """Of the arrays with these `names`, or of all, and of those already in `total`."""
-    total, mean = total or RunningSum(), ArrayRecord()
-    for model, weight in zip(models, weights, strict=True):
-        total.add(model, weight, names)
+    mean, whole = {}, sum(weights) + (total.weight if total else 0)
+    shares = [weight / whole for weight in [*weights, *([1] if total else [])]]
     for name in models[0] if names is None else names:
-        sums = total.sums.pop(name)
-        mean[name] = cast_like(np.divide(sums, total.weight, out=sums), models, name)
-    return mean
+        arrays = [values_of(model[name]) for model in models]
+        kind = np.result_type(*{each.dtype for each in arrays})
+        out = np.empty(arrays[0].shape, kind if kind.kind in "fc" else np.float64)
+        arrays += [total.sums.pop(name)] if total else []
+        mean[name] = cast_like(weighted_sum(arrays, shares, out), models, name)
+    return record(ArrayRecord, mean)
 
 
 def cast_like(values: NDArray[Any], models: Sequence[ArrayRecord], name: str) -> Array:

@@ -5,10 +5,8 @@ After K replies, x ← x + (η / K) Σ s(τ) Δ. K is `semiasync_deg`, and η `s
 
 from typing import Any
 
-import numpy as np
-
 from safl.staleness import Decay
-from safl.strategies.rule import Update, UpdateRule
+from safl.strategies.rule import Update, UpdateRule, sum_of_deltas
 from safl.strategies.vectors import Vector
 
 
@@ -22,4 +20,4 @@ class FedBuff(UpdateRule):
 
     def change(self, model: Vector, updates: list[Update]) -> Vector:
         size = max(self.semiasync_deg, len(updates))  # another trigger may give more
-        return np.asarray(sum(each.weight * each.delta for each in updates)) / size
+        return sum_of_deltas(updates, [each.weight / size for each in updates])

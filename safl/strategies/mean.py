@@ -7,13 +7,12 @@ from safl.server.replies import only, records_of
 from safl.strategies.averaging import RunningSum, weighted_mean
 from safl.strategies.strategy import Strategy
 
-# Beyond both of these, a round folds replies into its mean as they come.
-_REPLIES_HELD, _BYTES_HELD = 4, 32_000_000
-
 
 class Mean(Merge):
     """Each reply weighs its examples, times `staleness_decay`."""
 
+    # Beyond both of these, a round folds the replies that it holds into its mean.
+    replies_held, bytes_held = 16, 32_000_000
     _folded: RunningSum | None = None
 
     def reset(self) -> None:
@@ -33,11 +32,13 @@ class Mean(Merge):
             model and is_ours and type(self.options).aggregate_train is Strategy.aggregate_train
         ):
             return None
-        return max(_REPLIES_HELD, _BYTES_HELD // model.count_bytes())
+        return max(self.replies_held, self.bytes_held // model.count_bytes())
 
-    def fold(self, reply: Message, server_round: int) -> None:
-        """Add the reply's model to this round's mean now, and free its memory."""
+    def fold(self, replies: list[Message], server_round: int) -> None:
+        """Add their models to this round's mean now, and free their memory."""
         self._folded = self._folded or RunningSum()
-        ((name, model),) = records_of(reply, ArrayRecord).items()
-        self._folded.add(model, self.options.weight_of(reply, server_round))
-        reply.content[name] = ArrayRecord()
+        weights = [self.options.weight_of(reply, server_round) for reply in replies]
+        self._folded.add([only(reply, ArrayRecord) for reply in replies], weights)
+        for reply in replies:
+            (name,) = records_of(reply, ArrayRecord)
+            reply.content[name] = ArrayRecord()

@@ -1,6 +1,6 @@
 """The base for strategies that are one formula over models as vectors."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ NO_STALENESS_WEIGHT: Mapping[str, str] = {
 _LEAST_SHARE_OF_PEAK = 1e-6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Update:
     """One usable reply."""
 
@@ -46,6 +46,17 @@ class Update:
     def delta(self) -> Vector:
         """`model`, less the one that the client started from."""
         return self._layout.difference(self._trained, self._base)
+
+
+def sum_of_deltas(updates: Sequence[Update], weights: Sequence[float]) -> Vector:
+    """Σ weight × delta, in one pass over the replies and the models that they started from."""
+    terms: dict[int, tuple[ArrayRecord, float]] = {}
+    for update, weight in zip(updates, weights, strict=True):
+        _, so_far = terms.get(id(update._base), (None, 0))
+        terms[id(update._base)] = update._base, so_far - weight
+    bases, against = zip(*terms.values(), strict=True)
+    models = [*(update._trained for update in updates), *bases]
+    return updates[0]._layout.combination(models, [*weights, *against])
 
 
 class UpdateRule(Strategy, Dispatch, Trigger, Stepping):
@@ -124,7 +135,7 @@ class UpdateRule(Strategy, Dispatch, Trigger, Stepping):
         if np.shape(change) != model.shape:
             raise SaflError(f"change() must return an array of the model's shape, {model.shape}.")
         buffers = weighted_mean(trained, [update.examples for update in updates], layout.buffers)
-        return layout.unflatten(model + self.server_learning_rate * change, buffers)
+        return layout.unflatten(model, buffers, np.asarray(change), self.server_learning_rate)
 
     def _layout_in(self, server_round: int) -> Layout:
         model = self.roster.models[server_round]

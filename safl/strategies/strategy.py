@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
+from safl.records import held_in, instruction, record
 from safl.server.loop import EvaluateFn, ServerLoop
 from safl.server.options import MAX_ROUNDS, Options
 from safl.server.parts import Dispatch, Merge, Parts, Trigger
@@ -96,6 +97,8 @@ class Strategy(Options):
         if num_rounds is None:
             num_rounds = MAX_ROUNDS if self.max_seconds < math.inf else 3
         configs = train_config or ConfigRecord(), evaluate_config or ConfigRecord()
+        if not all(isinstance(each, ConfigRecord) for each in configs):
+            raise SaflError("train_config and evaluate_config must each be a ConfigRecord.")
         self.timeout, self.train_config = timeout, configs[0]
         loop = ServerLoop(self, self.parts, grid, initial_arrays, timeout, *configs, evaluate_fn)
         self.roster = loop.ledger.roster
@@ -116,7 +119,8 @@ class Strategy(Options):
             )
         self.roster.refresh(grid)
         for order in dispatch.orders(server_round, dispatch.nodes_to_train(server_round, grid)):
-            own = {**order.config, "server-round": server_round}
+            own = held_in(ConfigRecord({**order.config})) if order.config else {}  # checked
+            own["server-round"] = server_round
             if dispatch.asynchronous:  # tells a round's tasks apart
                 own["dispatch"] = self.roster.tasks_sent
             model = arrays if order.model is None else order.model
@@ -153,12 +157,12 @@ class Strategy(Options):
     def stateful_parts(self) -> list[object]:
         return [self, *(part for part in self.parts.distinct() if id(part) != id(self))]
 
-    def _content(
-        self, model: ArrayRecord, config: ConfigRecord, own: Mapping[str, Any]
-    ) -> RecordDict:
-        config = config.copy()  # a straggler must not see a later round's number
-        config.update(own)
-        return RecordDict({self.arrayrecord_key: model, self.configrecord_key: config})
+    def _content(self, model: ArrayRecord, config: ConfigRecord, own: dict[str, Any]) -> RecordDict:
+        if not isinstance(model, ArrayRecord):
+            raise SaflError(f"A model must be an ArrayRecord, not a {type(model).__name__}.")
+        # A copy, as a straggler must not see a later round's number.
+        config = record(ConfigRecord, held_in(config) | own)
+        return record(RecordDict, {self.arrayrecord_key: model, self.configrecord_key: config})
 
     def _check_parts(self) -> None:
         """A hook that nothing calls would give another method's results under this one's name."""
@@ -181,7 +185,7 @@ class Strategy(Options):
 
 
 def _messages(kind: str, content: RecordDict, nodes: Sequence[int], group: int) -> list[Message]:
-    return [Message(content, node, kind, group_id=str(group)) for node in nodes]
+    return [instruction(content, node, kind, str(group)) for node in nodes]
 
 
 def _keywords(function: Any) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """A model's weights as one vector."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
-from safl.arrays import as_array, is_finite, values_of
+from safl.arrays import as_array, is_finite, values_of, weighted_sum
+from safl.records import record
 
 Vector = NDArray[Any]
 
@@ -34,6 +35,15 @@ class Layout:
             part -= values_of(base[name])
         return vector
 
+    def combination(self, models: Sequence[ArrayRecord], weights: Sequence[float]) -> Vector:
+        """The weighted sum of their vectors, none of which is ever made."""
+        kinds = {model[name].dtype for model in models for name in self._weights}
+        size = sum(math.prod(self._model[name].shape) for name in self._weights)
+        vector = np.empty(size, np.result_type(np.float32, *kinds))
+        for name, part in self.split(vector).items():
+            weighted_sum([values_of(model[name]) for model in models], weights, part)
+        return vector
+
     def split(self, vector: Vector) -> dict[str, Vector]:
         """Views of its parts, by name."""
         parts, start = {}, 0
@@ -42,19 +52,27 @@ class Layout:
             parts[name] = vector[start : (start := start + math.prod(shape))].reshape(shape)
         return parts
 
-    def unflatten(self, vector: Vector, buffers: Mapping[str, Array]) -> ArrayRecord | None:
-        """None if a weight has overflowed."""
-        arrays, parts = ArrayRecord(), self.split(vector)
+    def unflatten(
+        self,
+        vector: Vector,
+        buffers: Mapping[str, Array],
+        step: Vector | None = None,
+        rate: float = 1,
+    ) -> ArrayRecord | None:
+        """Of `vector` plus `rate` × `step`. None if a weight has overflowed."""
+        arrays, parts = {}, self.split(vector)
+        steps = {} if step is None else self.split(step)
         for name, like in self._model.items():
             if name in self.buffers:
                 arrays[name] = buffers[name]
                 continue
             with np.errstate(over="ignore"):
-                values = parts[name].astype(like.dtype, copy=False)
+                values = parts[name] + rate * steps[name] if steps else parts[name]
+                values = np.asarray(values, like.dtype)
             if not is_finite(values):
                 return None
             arrays[name] = as_array(values)
-        return arrays
+        return record(ArrayRecord, arrays)
 
 
 def data_shares(examples: Mapping[int, float], nodes: Collection[int]) -> dict[int, float]:

@@ -4,21 +4,21 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
-from flwr.app import Array, Context, Error, Message, RecordDict
+from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from safl.arrays import one_thread
-from safl.flower_internals import ErrorCode, with_content
+from safl.flower_internals import ErrorCode
+from safl.records import copy_content, with_content
 
 
 class Call(NamedTuple):
     message: Message
-    seed_key: tuple[int, ...]
+    seed_key: tuple[int, int, int, bool]  # the seed, the client, its task, and whether it trains
 
 
 class NodeWork(NamedTuple):
@@ -26,18 +26,6 @@ class NodeWork(NamedTuple):
 
     context: Context
     calls: list[Call]
-
-
-def copy_content(content: RecordDict) -> RecordDict:
-    """A copy that shares only immutable values, such as the arrays' bytes."""
-    own = content.copy()
-    for name, record in content.items():
-        copied: Any = record.copy()
-        for key, value in record.items():
-            if isinstance(value, list | Array):
-                copied[key] = copy(value)
-        own[name] = copied
-    return own
 
 
 def execute_here(app: ClientApp, work: list[NodeWork]) -> list[tuple[Context, list[Message]]]:

@@ -20,11 +20,11 @@ from safl.flower_internals import (
     claim_server_identity,
     expiry_notice,
     set_message_id,
-    with_content,
 )
 from safl.own_code.digest import digests_by_name
+from safl.records import copy_content, with_content
 from safl.virtual.ahead import Ahead, InStacks, StackingApp
-from safl.virtual.execution import Call, NodeWork, copy_content, execute_here
+from safl.virtual.execution import Call, NodeWork, execute_here
 
 # Time is counted in whole ticks, so twenty polls of 0.05 s end at exactly 1 s.
 _TICKS_PER_SECOND = 1_000_000
@@ -133,20 +133,24 @@ class VirtualGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         """Like Flower's simulation, gives no id for a message to an unknown node."""
         # Flower's strategies reuse their records, so what is computed later needs a copy.
-        messages = [each for each in messages if each.metadata.dst_node_id in self._contexts]
-        contents = {id(message.content): message.content for message in messages}
-        copies = {identity: copy_content(content) for identity, content in contents.items()}
-        return [self._push(message, copies[id(message.content)]) for message in messages]
+        ids, original, copy = [], None, None
+        for message in list(messages):
+            if (node := message.metadata.dst_node_id) in self._contexts:
+                if (content := message.content) is not original:
+                    original, copy = content, copy_content(content)
+                ids.append(self._push(message, node - FIRST_NODE_ID, copy))  # type: ignore[arg-type]
+        return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Replies in the order in which they fell due."""
         wanted = message_ids if isinstance(message_ids, Set) else set(message_ids)
         due = {key: self._pending[key] for key in self.due_among(wanted)}
         replies = self._answer(due)
-        for key, ((message, _), seconds, *_) in due.items():
+        for key, pending in due.items():
             self.abandon(key)
-            if is_training(message):
-                report_timing(replies[key], message.metadata.dst_node_id - FIRST_NODE_ID, seconds)
+            _, client, _, training = pending.call.seed_key
+            if training:
+                report_timing(replies[key], client, pending.seconds)
         return [replies[key] for key in due]
 
     def send_and_receive(
@@ -247,13 +251,14 @@ class VirtualGrid(Grid):
         for key, content, node, kind, group_id, seed_key, *fate in state["pending"]:
             message = Message(content, node, kind, group_id=group_id)
             set_message_id(message, key)
-            self._hold(_Pending(Call(message, seed_key), *fate))
+            self._hold(key, _Pending(Call(message, seed_key), *fate))
 
     def _answer(self, due: dict[str, _Pending]) -> dict[str, Message]:
         replies, by_node = {}, defaultdict[int, list[Call]](list)
-        for key, (call, *_, crashes, expires_at) in due.items():
-            node = call.message.metadata.dst_node_id
-            if self.now >= expires_at:  # Flower also drops a reply that is pulled too late
+        now = self.now
+        for key, (call, _, _, crashes, expires_at) in due.items():
+            node = FIRST_NODE_ID + call.seed_key[1]
+            if now >= expires_at:  # Flower also drops a reply that is pulled too late
                 replies[key] = expiry_notice(call.message)
             elif crashes:
                 replies[key] = Message(Error(*CRASH), reply_to=call.message)
@@ -261,9 +266,9 @@ class VirtualGrid(Grid):
                 replies[key] = reply
             else:
                 by_node[node].append(call)
-        work = [NodeWork(self._contexts[node], calls) for node, calls in sorted(by_node.items())]
-        if not work:
+        if not by_node:
             return replies
+        work = [NodeWork(self._contexts[node], calls) for node, calls in sorted(by_node.items())]
         done = self._ahead.execute(work) if self._ahead else execute_here(self._client_app, work)
         for (_, calls), (context, answers) in zip(work, done, strict=True):
             self._contexts[context.node_id] = context
@@ -271,11 +276,10 @@ class VirtualGrid(Grid):
             replies |= dict(zip(keys, answers, strict=True))
         return replies
 
-    def _push(self, message: Message, content: RecordDict) -> str:
+    def _push(self, message: Message, client: int, content: RecordDict) -> str:
         self._messages_pushed += 1
         message_id = str(self._messages_pushed)
         set_message_id(message, message_id)
-        client = message.metadata.dst_node_id - FIRST_NODE_ID
         training = is_training(message)
         task = self._sent[client, training]
         self._sent[client, training] += 1
@@ -286,9 +290,10 @@ class VirtualGrid(Grid):
         call = Call(with_content(message, content), (self._seed, client, task, training))
         if (ttl := message.metadata.ttl) > wait + seconds:
             due_tick = self._tick + _ticks(seconds + wait)
-            self._hold(_Pending(call, seconds, due_tick, crashes, self.now + ttl))
+            self._hold(message_id, _Pending(call, seconds, due_tick, crashes, self.now + ttl))
         elif ttl < math.inf:
-            self._hold(_Pending(call, math.inf, self._tick + _ticks(ttl), False, self.now))
+            expiry = self._tick + _ticks(ttl)
+            self._hold(message_id, _Pending(call, math.inf, expiry, False, self.now))
         return message_id
 
     def _pick_up(self, client: int, seconds: float) -> float:
@@ -300,10 +305,9 @@ class VirtualGrid(Grid):
         self._replied_at[client] = self.now + wait + seconds
         return wait
 
-    def _hold(self, pending: _Pending) -> None:
-        message_id = pending.call.message.metadata.message_id
+    def _hold(self, message_id: str, pending: _Pending) -> None:
         self._pending[message_id] = pending
         heapq.heappush(self._arrivals, (pending.due_tick, int(message_id)))
         is_answered = not pending.crashes and pending.seconds < math.inf
-        if self._ahead and is_training(pending.call.message) and is_answered:
+        if self._ahead and pending.call.seed_key[-1] and is_answered:
             self._ahead.offer(message_id, pending.call, pending.due_tick)

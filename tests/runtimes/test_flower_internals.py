@@ -5,12 +5,15 @@ import subprocess
 import sys
 import time
 
-from flwr.app import Message, RecordDict
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.server.superlink.fleet.vce import vce_api
 from flwr.supercore import constant
 from flwr.superlink.grid import HttpGrid, InMemoryGrid
 
-from safl import flower_internals
+from safl import flower_internals, records
+from safl.arrays import as_record
 
 
 def test_messages_can_be_made_and_numbered_outside_a_server_app():
@@ -36,13 +39,33 @@ def test_the_engine_stores_replies_where_they_are_signalled():
     assert "self.state = state_factory.state()" in inspect.getsource(InMemoryGrid)
 
 
-def test_a_message_with_other_content_has_all_that_flower_gives_one():
+def test_messages_made_without_checks_are_flowers_own():
+    def fields(message):
+        timeless = vars(message.metadata) | {"_created_at": 0, "_ttl": round(message.metadata.ttl)}
+        return vars(message) | {"_metadata": timeless}
+
     flower_internals.claim_server_identity()
-    message, content = Message(RecordDict(), 5, "train", group_id="3"), RecordDict()
-    own = flower_internals.with_content(message, content)
-    assert vars(own).keys() == vars(message).keys()
-    assert own.content is content
-    assert own.metadata == message.metadata and own.metadata is not message.metadata
+    content = RecordDict()
+    theirs = Message(content, 5, "train", group_id="3")
+    ours = records.instruction(content, 5, "train", "3")
+    assert fields(ours) == fields(theirs)
+    assert ours.metadata.created_at == pytest.approx(theirs.metadata.created_at, abs=60)
+    flower_internals.set_message_id(ours, "7")
+    assert fields(records.reply_to(ours, content)) == fields(Message(content, reply_to=ours))
+    assert records.instruction(content, 6, "train", "4").metadata.message_id == ""
+
+
+def test_records_made_without_checks_are_flowers_own():
+    values = np.arange(3.0)
+    theirs = RecordDict({"a": ArrayRecord({"w": Array(values)}), "c": ConfigRecord({"n": [1]})})
+    made = {"a": as_record([("w", values)]), "c": records.record(ConfigRecord, {"n": [1]})}
+    for ours in (records.record(RecordDict, made), copy := records.copy_content(theirs)):
+        assert ours == theirs and ours.object_id == theirs.object_id
+        with pytest.raises(TypeError):
+            ours["c"]["n"] = None
+    copy["c"]["n"].append(2)
+    copy["a"]["w"].data = Array(values + 1).data
+    assert theirs == records.record(RecordDict, made) and copy["a"].object_id != made["a"].object_id
 
 
 def test_a_superlinks_grid_pulls_with_the_default_backoff_that_is_shortened():

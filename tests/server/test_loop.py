@@ -158,14 +158,15 @@ def test_a_large_round_holds_few_models_and_has_the_same_mean(polling_interval, 
         return play([1 + client / 10 for client in range(50)], 20, 4, app, **options)
 
     plain, held = result(), []
-    monkeypatch.setattr("safl.strategies.mean._BYTES_HELD", 0)
+    monkeypatch.setattr("safl.parts.Mean.bytes_held", 0)
+    monkeypatch.setattr("safl.parts.Mean.replies_held", 4)
     monkeypatch.setattr(
         "safl.server.loop.Metrics.make_alike",
         lambda _, replies: held.append(sum(len(reply.content["arrays"]) for reply in replies)),
     )
     folded = result()
-    assert held == [4] * 4
-    assert folded.arrays == plain.arrays
+    assert held == [(count - 1) % 4 + 1 for count in plain.rounds["updates"]]
+    np.testing.assert_allclose(*(r.arrays.to_numpy_ndarrays() for r in (folded, plain)), 1e-14)
     assert folded.updates.equals(plain.updates)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from safl.learning.fused.simd import LANES, fma, if_greater, load, njit, splat, store
 
-_compiled = njit(cache=True, error_model="numpy")
+_compiled = njit(cache=True, nogil=True, error_model="numpy")
 _inlined = njit(inline="always")
 
 _FILTERS = 3  # at once, times 4 positions: as many sums as 16 registers hold
