@@ -13,7 +13,7 @@ settings = json.loads(sys.argv[1])
 workers = settings.pop("workers", None)
 experiment = safl.Experiment.from_settings(settings)
 began, round_ends = time.perf_counter(), []
-result = run(experiment, workers=workers, on_round=lambda: round_ends.append(time.perf_counter()))
+result = run(experiment, workers=workers, on_round=lambda _: round_ends.append(time.perf_counter()))
 seconds, half = time.perf_counter() - began, len(round_ends) // 2
 later_updates = result.rounds["updates"].iloc[half:-1].sum()
 found = {

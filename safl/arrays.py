@@ -5,6 +5,7 @@ values do, so the header of each type and shape is made once.
 """
 
 import io
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
@@ -61,6 +62,26 @@ def weighted_sum(
         block = np.array([row[start : start + size] for row in rows], kind)
         flat[start : start + size] = np.einsum("i,ij", weights, block)
     return out
+
+
+def distance(one: ArrayRecord, other: ArrayRecord) -> float:
+    """Euclidean, over the floats that both have. NaN if there are none."""
+    squares = []
+    for name, array in one.items():
+        new = values_of(array).ravel()
+        if new.dtype.kind in "fc" and name in other and other[name].shape == array.shape:
+            old, kind = values_of(other[name]).ravel(), np.result_type(new, np.float32)
+            for start in range(0, new.size, _BLOCK):
+                squares.append(_square(new[start:][:_BLOCK], old[start:][:_BLOCK], kind))
+    return math.sqrt(math.fsum(squares)) if squares else math.nan
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _square(new: NDArray[Any], old: NDArray[Any], kind: Any) -> float:
+    step = np.subtract(new, old, dtype=kind)
+    square = float(np.einsum("i,i", step, step.conj()).real)
+    # A mask holds the same infinities in both, and a huge step overflows.
+    return square if square < math.inf else float(np.nansum(np.abs(step).astype(float) ** 2))
 
 
 def one_thread() -> AbstractContextManager[Any]:

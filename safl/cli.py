@@ -89,7 +89,7 @@ def _run(parsed: argparse.Namespace) -> None:
     with progress("Running", min(rounds, experiment.num_server_rounds), delay=1) as bar:
         options = {"overwrite": parsed.overwrite, "ray_address": parsed.ray_address}
         result = run(
-            experiment, out=parsed.out, on_round=lambda: bar.update(bar.n < bar.total), **options
+            experiment, out=parsed.out, on_round=lambda _: bar.update(bar.n < bar.total), **options
         )
         bar.n = bar.total
     print(f"{len(result.rounds)} rounds ({result.stop_reason}); data: {result.data_title}.")

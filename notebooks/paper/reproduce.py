@@ -21,8 +21,10 @@ from safl.experiments.settings_input import key_values
 from safl.files import resource
 from safl.runs.dispatch import check_device
 
-TRAINING = ("convergence", "non_iid", "scalability", "differences")
-TRAINING += ("heterogeneity", "safa", "leaderboard")
+TRAINING = (
+    *("convergence", "non_iid", "scalability", "differences"),
+    *("heterogeneity", "safa", "leaderboard"),
+)
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")
 NOTEBOOKS = (*UNTRAINED, *TRAINING, *WALL_CLOCK)

@@ -14,6 +14,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
+from safl.arrays import values_of
 from safl.errors import SaflError
 from safl.experiments.experiment import Experiment
 from safl.fleet import Fleet
@@ -25,7 +26,7 @@ from safl.learning.splits import shards
 from safl.own_code.snapshot import Snapshot
 from safl.processes import helper_pool
 from safl.server.link import link_to
-from safl.server.tables import SemiAsyncResult
+from safl.server.tables import Row, SemiAsyncResult
 from safl.strategies.buffers import Stepping
 from safl.strategies.rule import UpdateRule
 from safl.strategies.settings import OF_SOME_STRATEGIES, OF_THE_LOOP
@@ -33,13 +34,9 @@ from safl.strategies.strategy import Strategy
 from safl.virtual.execution import seed_global_generators, seeded
 from safl.virtual.grid import VirtualGrid
 
-OnRound = Callable[[], object]
+OnRound = Callable[[Row], object]
 
 _BAD_LUCK = 1e-12  # the chance in a round that emulated faults look like a broken fleet
-
-
-def _do_nothing() -> None:
-    pass
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Work:
     experiment: Experiment
     data: Data | None = None
     folder: Path | None = None  # for its checkpoint
-    on_round: OnRound = _do_nothing
+    on_round: OnRound | None = None
 
 
 def strategy_keywords(experiment: Experiment) -> dict[str, Any]:
@@ -109,7 +106,13 @@ def build_strategy(work: Work) -> Strategy:
 def build_fleet(experiment: Experiment, data: Data | None) -> Fleet:
     sizes = np.array([len(shard.train) for shard in shards(experiment, data)])
     lengths = experiment.local_epochs, experiment.local_steps, experiment.batch_size
-    return fleet_for(experiment, Workload(sizes, *lengths))
+    # Only a user's own training sends anything but the model.
+    payload = None if experiment.local_training else partial(_bytes_sent, experiment)
+    return fleet_for(experiment, Workload(sizes, *lengths, payload))
+
+
+def _bytes_sent(experiment: Experiment) -> int:
+    return sum(values_of(each).nbytes for each in first_model(experiment).values())
 
 
 def build_clients(experiment: Experiment, data: Data | None) -> Clients:

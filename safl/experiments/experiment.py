@@ -30,6 +30,7 @@ from safl.strategies.settings import (
 )
 
 _INPUT_ONLY = {"fraction_slow", "fleet_file"}  # each sets another, which is the one stored
+_CODE = ("name", "model", "local_training", "transform")
 _STALENESS_VALUES_PER_CLIENT = 100
 
 
@@ -121,9 +122,9 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
 
     @property
     def own_code(self) -> list[Any]:
-        """The user's strategy and model, as they were given."""
-        given = (self.name, self.model)
-        return [code for code in given if is_own(code)]
+        """The user's strategy, model, training and fleet, as they were given."""
+        given = (getattr(self, name) for name in _CODE)
+        return [*filter(is_own, given), *self.own_fleet]
 
     @property
     def own_objects(self) -> list[Any]:
@@ -131,7 +132,7 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
         functions = filter(callable, [self.staleness_decay])
         return [*map(self.resolved, self.own_code), *functions]
 
-    @field_serializer("name", "model")
+    @field_serializer(*_CODE)
     def _code_as_data(self, code: Any) -> str | None:
         return code if code is None or isinstance(code, str) else own_code.reference_to(code)
 
@@ -172,7 +173,7 @@ def _defaults_of_strategy(name: Any) -> dict[str, Any]:
 
 
 PLAIN_DEFAULTS = {kebab(name): field.default for name, field in Experiment.model_fields.items()}
-PLAIN_DEFAULTS |= {"fleet-seconds": None, "timeout": USUAL_TIMEOUT}
+PLAIN_DEFAULTS |= {"fleet-seconds": None, "timeout": USUAL_TIMEOUT, "model-megabytes": 10.0}
 
 
 def by_field_name(pairs: Any) -> dict[str, Any]:

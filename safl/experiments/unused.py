@@ -4,21 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 from safl.errors import SaflError
 from safl.experiments.experiment import Experiment
+from safl.fleet.unused import unused_by_fleet
 from safl.own_code import short_name
 from safl.settings import kebab
 from safl.strategies.settings import OF_SOME_STRATEGIES
 
 _OF_LATE_REPLIES = ("staleness_decay", "max_staleness", "lag_tolerance")
-_OF_TWO_SPEEDS = ("fast_compute_seconds", "slow_compute_seconds", "compute_spread")
-# Whoever gives one of the latter, even as 0 for a control run, knows what the former is for.
-_SERVING = {
-    "slow_compute_seconds": ["number_slow", "fraction_slow"],
-    "slow_sleep_seconds": ["number_slow", "fraction_slow", "drifting_slow"],
-    "model_megabytes": ["link_mbps"],
-    "silent_crashes": ["crash_prob"],
-    "offline_seconds": ["offline_prob"],
-    "drift_seconds": ["drift_std", "drifting_slow"],
-}
 
 
 def refuse_unused(experiments: Sequence[Experiment], among: Collection[str] | None = None) -> None:
@@ -39,7 +30,7 @@ def refuse_unused(experiments: Sequence[Experiment], among: Collection[str] | No
 def _unused(experiment: Experiment) -> Iterator[tuple[str, str]]:
     yield from _by_the_strategy(experiment)
     yield from _by_the_data(experiment)
-    yield from _by_the_fleet(experiment)
+    yield from unused_by_fleet(experiment, experiment.runtime == "virtual")
 
 
 def _by_the_strategy(experiment: Experiment) -> Iterator[tuple[str, str]]:
@@ -63,16 +54,3 @@ def _by_the_data(experiment: Experiment) -> Iterator[tuple[str, str]]:
     if experiment.local_steps:
         yield "local_epochs", "local-steps replaces epochs"
         yield "shuffle", "local-steps draws its batches"
-
-
-def _by_the_fleet(experiment: Experiment) -> Iterator[tuple[str, str]]:
-    if experiment.number_slow == experiment.num_clients:
-        yield "fast_compute_seconds", "every client is slow"
-    for source in ("fleet_seconds", "batches_per_second", "client_rate_std"):
-        if getattr(experiment, source) is not None:
-            yield from ((name, f"{kebab(source)} gives the speeds") for name in _OF_TWO_SPEEDS)
-    for name, needed in _SERVING.items():
-        if experiment.model_fields_set.isdisjoint(needed):
-            yield name, f"there is no {' or '.join(map(kebab, needed))}"
-    if experiment.runtime != "virtual" and not experiment.fleet_seconds:
-        yield "node_poll_seconds", "real nodes look for work at their own pace"

@@ -36,6 +36,8 @@ class Fleet:
     timeout: float = 3600.0
     seed: int = 0
     sleep: Callable[[int, float], float] | None = None  # by client and the time of dispatch
+    # The steps that `latency` is the time of, for all or by client. A server may ask for others.
+    steps_per_task: float | Callable[[int], float] | None = None
 
     def __post_init__(self) -> None:
         if not (0 <= self.crash_prob <= 1 and 0 <= self.offline_prob <= 1):
@@ -52,7 +54,7 @@ class Fleet:
     def of(cls, latency: "Latency | Fleet") -> "Fleet":
         return latency if isinstance(latency, Fleet) else cls(latency)
 
-    def fate(self, client: int, task: int, sent_at: float) -> Fate:
+    def fate(self, client: int, task: int, sent_at: float, steps: int | None = None) -> Fate:
         """When the task that is sent at this time on the run's clock ends, and how."""
         seconds, crashes = float(self.latency(client, task)), False
         if not seconds >= 0:
@@ -61,6 +63,8 @@ class Fleet:
             )
         if self.sleep:
             seconds += self.sleep(client, sent_at)
+        if steps and (usual := self.steps_per_task):
+            seconds *= steps / (usual(client) if callable(usual) else usual)
         if self.drift_std:
             seconds *= self._slowdown(client, sent_at)
         if self.crash_prob:

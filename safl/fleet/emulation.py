@@ -9,13 +9,19 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from safl.fleet import Fleet, Latency
 from safl.flower_internals import ErrorCode, seconds_spent_starting
-from safl.records import record, records_in
+from safl.records import held_in, record, records_in
 
 TIMING_RECORD = "safl.timing"
 """The reply record in which a client tells its number and its task's duration."""
 
 SENT_AT = "sent-at"
 """The key in a training config that has the time on the run's clock."""
+
+LOCAL_STEPS = "local-steps"
+"""The key in a training config by which a server sets a task's length, as FedCompass does."""
+
+UPLOAD_RECORD = "safl.upload"
+"""The reply record in which a client that compresses tells the "bytes" that it would send."""
 
 RESOURCES = "resources"
 """The action of the query in which FedCS asks a client for its "expected-seconds"."""
@@ -38,7 +44,8 @@ def delay_mod(latency: Latency | Fleet) -> Mod:
         client = int(context.node_config["partition-id"])
         counter: Any = context.state.config_records.get(TIMING_RECORD, {"tasks": 0})
         context.state[TIMING_RECORD] = ConfigRecord({"tasks": counter["tasks"] + 1})
-        seconds, crashes = fleet.fate(client, counter["tasks"], _sent_at(message))
+        sent_at, steps = in_config(message, SENT_AT) or 0.0, in_config(message, LOCAL_STEPS)
+        seconds, crashes = fleet.fate(client, counter["tasks"], sent_at, steps)
         reply = Message(Error(*CRASH), reply_to=message) if crashes else call_next(message, context)
         if (crashes and fleet.silent_crashes) or (fleet.offline_prob and seconds == math.inf):
             seconds = fleet.timeout + 0.1  # by then the server has given up
@@ -59,6 +66,8 @@ def report_timing(reply: Message, client: int, seconds: float) -> None:
     records_in(reply)[TIMING_RECORD] = record(ConfigRecord, {"client": client, "seconds": seconds})
 
 
-def _sent_at(message: Message) -> float:
-    configs: Any = message.content.config_records.values()
-    return next((config[SENT_AT] for config in configs if SENT_AT in config), 0.0)
+def in_config(message: Message, key: str) -> Any:
+    for each in records_in(message).values():
+        if type(each) is ConfigRecord and key in held_in(each):
+            return each[key]
+    return None

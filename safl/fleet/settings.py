@@ -90,6 +90,7 @@ class Population(Group):
 
 
 class FleetSettings(Population):
+    fleet: Any = Field(None, description="`phones`, a `Fleet` or a latency function; see fleet.md")
     fast_compute_seconds: Seconds = Field(
         1.24, description="a fast client's median epoch on an equal share of the data"
     )
@@ -122,6 +123,11 @@ class FleetSettings(Population):
         description="seconds after which a task is abandoned; by default 3600, or twice the "
         "longest time in a fleet file that needs more",
     )
+
+    @property
+    def own_fleet(self) -> list[Any]:
+        """The user's fleet as it was given, if there is one. Other processes need it."""
+        return []
 
     @model_validator(mode="after")
     def _speeds_agree(self) -> Self:

@@ -23,6 +23,7 @@ class Workload(NamedTuple):
     local_epochs: int
     local_steps: int | None
     batch_size: int
+    payload_bytes: Callable[[], int] | None = None  # each way, if it is known beforehand
 
     @property
     def epochs(self) -> float:
@@ -45,6 +46,8 @@ def fleet_for(settings: FleetSettings, work: Workload) -> Fleet:
     shared = {field.name for field in fields(Fleet)} & FleetSettings.model_fields.keys()
     faults = {name: getattr(settings, name) for name in shared}
     drifting = _drifting_sleep(settings, sleep) if settings.drifting_slow else None
+    batches = (work.local_epochs * work.shard_sizes / work.batch_size).tolist()
+    faults["steps_per_task"] = work.local_steps or batches.__getitem__
     return Fleet(latency, seed=settings.timing_seed, sleep=drifting, **faults)
 
 

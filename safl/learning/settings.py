@@ -52,6 +52,12 @@ class TrainingSettings(DataSettings):
     model: str | Callable[..., Any] | None = Field(
         None, description="a built-in model or your own (data.md); by default the data set's"
     )
+    local_training: str | Callable[..., Any] | None = Field(
+        None, description="your own `(model, batches, task)` in place of SGD; see own-client.md"
+    )
+    transform: str | Callable[..., Any] | None = Field(
+        None, description="your own `(inputs, rng)`, which augments each training batch"
+    )
     local_epochs: int = Field(1, ge=1, le=10_000, description="passes over its shard in a task")
     local_steps: int | None = Field(
         None, ge=1, le=1_000_000, description="in place of epochs: batches drawn with replacement"

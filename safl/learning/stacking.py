@@ -162,7 +162,7 @@ class Stacker:
             steps = [[each for each in step if each is not None] for step in zip_longest(*parts)]
             batches = list(chain(*steps))
             sizes = np.fromiter(map(len, batches), np.intp, len(batches))
-            is_real = np.arange(max(self._width, sizes.max())) < sizes[:, None]
+            is_real = np.arange(max(self._width, int(sizes.max()))) < sizes[:, None]
             starts = np.cumsum(sizes) - sizes
             rows = np.concatenate(batches)[starts[:, None] + np.arange(is_real.shape[1]) * is_real]
             tables = (torch.as_tensor(x, device=self._learner.device) for x in (rows, is_real))

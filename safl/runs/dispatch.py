@@ -114,7 +114,7 @@ def _in_processes(works: list[Work], workers: int | None, play: Play) -> Finishe
 
 
 def _in_guarded_child(works: list[Work], cluster: str | None) -> Finished:
-    portable = [replace(work, on_round=Work.on_round) for work in works]
+    portable = [replace(work, on_round=None) for work in works]
     task: Callable[[Send], None]
     match works[0].experiment.runtime, cluster:
         case "virtual", str(address):
@@ -126,8 +126,9 @@ def _in_guarded_child(works: list[Work], cluster: str | None) -> Finished:
     with guarded(task, cluster) as reports:
         remaining = len(works)
         for index, result in reports:
-            if result is None:
-                works[index].on_round()
+            if isinstance(result, dict):
+                if on_round := works[index].on_round:
+                    on_round(result)
                 continue
             yield index, result
             if (remaining := remaining - 1) == 0:

@@ -19,13 +19,15 @@ def run(
     overwrite: bool = False,
     workers: int | None = None,
     ray_address: str | None = None,
-    on_round: OnRound = Work.on_round,
+    on_round: OnRound | None = None,
 ) -> RunResult:
     """Run `experiment`. A large virtual run uses all cores, which does not change its result.
 
     With `out`, the tables and a checkpoint are written there as rounds finish, and the same call
     resumes a stopped run. One with more rounds or seconds extends a finished virtual run. Another
     run in that folder is replaced only with `overwrite`.
+
+    `on_round` gets each round's row of `rounds`, as a dict.
     """
     refuse_unused([experiment])
     check(experiment, ray_address)

@@ -96,13 +96,22 @@ def _play(
     rounds = [len(job.schedule.rounds) for job in jobs]
     with shared_progress(title, sizes, rounds) as steps:
         works = [
-            _work(store.placed(job.experiment) if store else job.experiment, job.data, step, store)
+            _work(
+                store.placed(job.experiment) if store else job.experiment,
+                job.data,
+                partial(_count, step),
+                store,
+            )
             for job, step in zip(jobs, steps, strict=True)
         ]
         for index, result in play_all(works, workers, cluster, _play_one):
             jobs[index].finish(works[index].experiment, result, store)
             steps[index](rounds[index])  # a resumed or remote run has not told of every round
             yield jobs[index]
+
+
+def _count(step: Callable[[], None], row: object) -> None:
+    step()
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from safl.errors import SaflError
 from safl.experiments.assembly import Work
 from safl.files import resource
 from safl.privacy import require_guard
-from safl.runtimes.guarded import Send
+from safl.runtimes.guarded import Send, send_row
+from safl.server.tables import ROUND_COLUMNS, read_csv
 from safl.store.record import load_result
 
 _HOST = "127.0.0.1"
@@ -87,25 +88,30 @@ class Federation:
 
 
 def serve(works: list[Work], send: Send) -> None:
-    """Sends (index, None) after each round, and (index, result)."""
+    """Sends (index, row) after each round, and (index, result)."""
     first = works[0].experiment
     federation = Federation(first.num_clients, simulated=first.runtime == "flwr-ray")
     for client in range(first.num_clients if first.runtime == "supernodes" else 0):
         federation.start_supernode(client)
     for index, work in enumerate(works):
         out = work.folder or Path.home() / f"run-{index}"
-        federation.run(work, out, _round_teller(out / "rounds.csv", partial(send, (index, None))))
+        look = _round_teller(out / "rounds.csv", partial(send_row, send, index))
+        federation.run(work, out, look)
+        look(has_ended=True)
         send((index, load_result(out)))
 
 
-def _round_teller(table: Path, tell: Callable[[], None]) -> Callable[[], None]:
-    told = 0
+def _round_teller(table: Path, tell: Callable[[Any], None]) -> Callable[..., None]:
+    told, version = 0, None
 
-    def look() -> None:
-        nonlocal told
-        while table.exists() and told < table.read_bytes().count(b"\n") - 1:
-            told += 1
-            tell()
+    def look(has_ended: bool = False) -> None:
+        """The latest round waits for the next, as its evaluation is still out."""
+        nonlocal told, version
+        if table.exists() and (has_ended or version != table.stat().st_mtime_ns):
+            version, rounds = table.stat().st_mtime_ns, read_csv(table, ROUND_COLUMNS)
+            for row in rounds.iloc[told : None if has_ended else -1].to_dict("records"):
+                told += 1
+                tell(row)
 
     return look
 

@@ -104,3 +104,7 @@ def _serve(descriptor: int, parent_pid: int) -> None:
 
 if __name__ == "__main__":
     _serve(*map(int, sys.argv[1:]))
+
+
+def send_row(send: Send, index: int, row: dict[str, float]) -> None:
+    send((index, row))

@@ -9,12 +9,12 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from safl.experiments.assembly import Work
-from safl.runtimes.guarded import Send
+from safl.runtimes.guarded import Send, send_row
 from safl.runtimes.ray_cluster import attach, start_local
 
 
 def serve(works: list[Work], cluster: str | None, send: Send) -> None:
-    """Runs in a guarded child. Sends (index, None) after each round, and (index, result)."""
+    """Runs in a guarded child. Sends (index, row) after each round, and (index, result)."""
     from flwr.simulation import run_simulation
 
     from safl.runtimes.flower_app import client, server
@@ -27,7 +27,7 @@ def serve(works: list[Work], cluster: str | None, send: Send) -> None:
     @server_app.main()
     def main(grid: Grid, context: Context) -> None:
         for index, work in enumerate(works):
-            telling = replace(work, on_round=partial(send, (index, None)))
+            telling = replace(work, on_round=partial(send_row, send, index))
             send((index, server.play_on_wall_clock(telling, grid)))
 
     resources: Any = {"num_cpus": cores_per_client(cores, num_clients), "num_gpus": 0}

@@ -60,6 +60,9 @@ class Evaluations:
             self._give_up(next(iter(self.in_flight)))
         return others
 
+    def awaits(self, server_round: int) -> bool:
+        return self._outstanding[server_round] > 0
+
     def poll(self) -> None:
         if self.in_flight:
             self.take_own(self._link.pull(self.in_flight.keys()))

@@ -64,7 +64,7 @@ class Identity:
             name: shallow_digest(value)
             for name, value in self._strategy.given.items()
             if isinstance(value, list | tuple | set | dict) or callable(value)
-            if name != "staleness_decay"
+            if name not in ("staleness_decay", "on_round")
         }
         code = {f"{name} of the strategy": d for name, d in digests_by_name(classes).items()}
         return {"list or function among its arguments": options} | code | self._link.identity()

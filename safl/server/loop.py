@@ -10,6 +10,7 @@ import pandas as pd
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
+from safl.arrays import distance
 from safl.errors import SaflError
 from safl.fleet.emulation import SENT_AT
 from safl.records import held_in, record
@@ -24,7 +25,7 @@ from safl.server.options import Options
 from safl.server.parts import Parts
 from safl.server.replies import Fault
 from safl.server.strategy_state import StrategyState
-from safl.server.tables import ROUND_COLUMNS, SemiAsyncResult, tidy
+from safl.server.tables import ROUND_COLUMNS, Row, SemiAsyncResult, tidy
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -65,7 +66,8 @@ class ServerLoop:
             strategy, parts, parts.distinct(), self.link, self.ledger, self.evaluations, timeout
         )
         self.result = SemiAsyncResult(arrays=initial_arrays)
-        self._rows: list[dict[str, float]] = []
+        self._rows: list[Row] = []
+        self._rounds_told = 0
         self._evaluated = _Moment(0, 0.0)
         self._strategy_state = StrategyState(strategy.stateful_parts())
         self._checkpoints = None
@@ -95,7 +97,7 @@ class ServerLoop:
                 break
             self.inbox.refuse_misfit(is_ending=False)
             self._checkpoint(rounds_left=num_rounds - server_round)
-            strategy.on_round()
+            self._tell_rounds()
         for message_id in self.ledger.in_flight:
             self.link.abandon(message_id)
         self.inbox.refuse_misfit(is_ending=True)
@@ -103,6 +105,7 @@ class ServerLoop:
             self._evaluate(len(self._rows))
         # An asynchronous run ends with every node at work: allow for a task and an evaluation.
         self.evaluations.finish(self.ledger.silent_nodes(), 2 * self.ledger.usual_seconds())
+        self._tell_rounds()
         if self._checkpoints:
             self._checkpoints.save_tables(self._tabulate())
         return self._tabulate()
@@ -139,12 +142,15 @@ class ServerLoop:
             self.result.stop_reason = "max_seconds"
             if not self.parts.trigger.has_enough(harvest.nodes, is_last=False):
                 return False
-        used = self._aggregate(server_round, harvest)
+        before, used = self.result.arrays, self._aggregate(server_round, harvest)
         if is_last or self._is_due_for_evaluation(server_round):
             self._evaluate(server_round)
         now = self.link.now
         row = {"round": server_round, "time": now, "updates": used}
         row |= {"wait_seconds": collected - began, "server_seconds": now - collected}
+        trained = self.result.train_metrics_clientapp.get(server_round)
+        row |= {"train_loss": Metrics.train_loss(trained)}
+        row |= {"step_size": distance(self.result.arrays, before)}
         if not self.link.is_virtual:
             row |= {"polls": harvest.polls, "pull_seconds": harvest.pull_seconds}
             row |= {"cpu_seconds": cpu_seconds}
@@ -153,10 +159,13 @@ class ServerLoop:
         return True
 
     def _restart_laggards(self, server_round: int) -> None:
-        if (tolerance := self.strategy.lag_tolerance) is None:
+        tolerance = self.strategy.lag_tolerance
+        named = set(self.parts.dispatch.nodes_to_restart(server_round))
+        if tolerance is None and not named:
             return
+        oldest = -math.inf if tolerance is None else server_round - tolerance
         for message_id, task in list(self.ledger.in_flight.items()):
-            if server_round - task.sent_round > tolerance:
+            if task.sent_round < oldest or task.node in named:
                 self.inbox.abandon(message_id).outcome = "deprecated"
 
     def _keep_models(self, server_round: int) -> None:
@@ -220,6 +229,24 @@ class ServerLoop:
         self.evaluations.send(server_round, list(messages))
         self._evaluate_centrally(server_round)
         self.evaluations.poll()
+        if not math.isnan(loss := self._measures(server_round)["loss"]):
+            for part in self.inbox.listeners:
+                part.note_loss(server_round, loss)
+
+    def _measures(self, server_round: int) -> Row:
+        sources = self.evaluations.metrics, self.result.evaluate_metrics_serverapp
+        found = ({server_round: each[server_round]} for each in sources if server_round in each)
+        columns = self._reported.columns(*found).items()
+        measures = {name: by_round.get(server_round, math.nan) for name, by_round in columns}
+        clients = self.evaluations.clients_by_round.get(server_round, 0)
+        return measures | {"evaluated_clients": clients}
+
+    def _tell_rounds(self) -> None:
+        while (on_round := self.strategy.on_round) and self._rounds_told < len(self._rows):
+            if self.evaluations.awaits(number := self._rounds_told + 1):
+                return
+            row, self._rounds_told = self._rows[number - 1] | self._measures(number), number
+            on_round({name: row.get(name, math.nan) for name in ROUND_COLUMNS})
 
     def _evaluate_centrally(self, server_round: int) -> None:
         metrics = self.evaluate_fn(server_round, self.result.arrays) if self.evaluate_fn else None
@@ -263,7 +290,7 @@ class ServerLoop:
         }
 
     def _restore(self, state: dict[str, Any], num_rounds: int) -> None:
-        self._rows = state["rows"]
+        self._rows, self._rounds_told = state["rows"], len(state["rows"])
         if len(self._rows) + self.link.is_virtual > num_rounds:
             raise SaflError(
                 f"The checkpoint in {self.strategy.checkpoint_dir} is of a run longer than "

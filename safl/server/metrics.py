@@ -19,6 +19,7 @@ _COLUMN_NAMES = {
     "loss": ("loss", "eval_loss", "test_loss"),
     "accuracy": ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "acc"),
 }
+_TRAIN_LOSS_NAMES = ("train_loss", "train-loss", "loss")
 
 
 class Metrics:
@@ -56,6 +57,11 @@ class Metrics:
             column: next(filter(None, (self._numbers(each, names) for each in sources)), {})
             for column, names in _COLUMN_NAMES.items()
         }
+
+    @staticmethod
+    def train_loss(metrics: MetricRecord | None) -> float:
+        values = (held_in(metrics).get(name) for name in _TRAIN_LOSS_NAMES) if metrics else ()
+        return next((float(v) for v in values if isinstance(v, (int, float))), math.nan)
 
     def _numbers(self, source: dict[int, MetricRecord], names: Sequence[str]) -> dict[int, float]:
         found = {}

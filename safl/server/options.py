@@ -11,6 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from safl.errors import SaflError
 from safl.server.replies import metric_in, sent_round
+from safl.server.tables import Row
 from safl.staleness import Decay, as_rule
 
 MAX_ROUNDS = 1_000_000
@@ -29,11 +30,11 @@ class Options(FedAvg):
     - `max_seconds`: stop at this time on the run's clock.
     - `seed`: for sampling nodes.
     - `checkpoint_dir`: a folder for the tables and a checkpoint, from which `start` resumes.
+    - `on_round`: gets each round's row of `rounds` as a dict, once its evaluation has come.
     """
 
     patience = 3  # a run stops once every node has failed this many tasks in a row
     timeout, train_config = math.inf, ConfigRecord()  # those of `start`
-    on_round: Callable[[], object] = staticmethod(lambda: None)
     before_round: Callable[[int], object] = staticmethod(lambda server_round: None)
     run_name: str | None = None  # tells a checkpoint's run, if an experiment vouches for the rest
     given: dict[str, Any]  # the keywords of the outermost `__init__`
@@ -56,6 +57,7 @@ class Options(FedAvg):
         max_seconds: float | None = None,
         seed: int = 42,
         checkpoint_dir: Path | str | None = None,
+        on_round: Callable[[Row], object] | None = None,
         **fedavg_keywords: Any,
     ) -> None:
         super().__init__(**fedavg_keywords)
@@ -67,7 +69,9 @@ class Options(FedAvg):
         self.evaluate_every = evaluate_every
         self.evaluation_interval = evaluation_interval
         self.max_seconds = math.inf if max_seconds is None else max_seconds
-        self.seed = seed
+        self.seed, self.on_round = seed, on_round
+        if not (on_round is None or callable(on_round)):
+            raise SaflError(f"on_round must be a function of a round's row, not {on_round!r}.")
         self.checkpoint_dir = None if checkpoint_dir is None else Path(checkpoint_dir)
         if not isinstance(evaluate_every, Integral) or evaluate_every < 1:
             raise SaflError(f"evaluate_every must be 1, 2, 3, ..., not {evaluate_every!r}.")

@@ -35,6 +35,9 @@ class Part:
     def observe(self, task: Task) -> None:
         """A usable reply has come. This is the server's record of it, with its times."""
 
+    def note_loss(self, server_round: int, loss: float) -> None:
+        """That round's model has this loss. On a wall clock only `evaluate_fn` is soon enough."""
+
 
 class Order(NamedTuple):
     """Work for some nodes. By default they start from the current model."""
@@ -54,6 +57,10 @@ class Dispatch(Part):
 
     def orders(self, server_round: int, nodes: list[int]) -> list[Order]:
         return [Order(nodes)]
+
+    def nodes_to_restart(self, server_round: int) -> Collection[int]:
+        """Busy nodes whose tasks are abandoned as this round begins, so that they are free."""
+        return ()
 
     def rounds_to_keep(self) -> Collection[int]:
         """Earlier rounds whose models it may send again."""

@@ -8,7 +8,7 @@ from safl.server import codec
 
 # A resumed run may have other limits and wait for other nodes.
 _MAY_CHANGE = {"max_seconds", "min_available_nodes", "timeout"}
-_OF_THE_CALL = {"given", "options", "parts", "roster", "train_config"}
+_OF_THE_CALL = {"given", "on_round", "options", "parts", "roster", "train_config"}
 
 
 class StrategyState:

@@ -12,6 +12,8 @@ from flwr.serverapp.strategy import Result
 
 from safl.files import atomic_file
 
+Row = dict[str, float]  # of `rounds`
+
 TABLE_FILES = ("rounds.csv", "updates.csv")
 
 ROUND_COLUMNS = {
@@ -21,6 +23,8 @@ ROUND_COLUMNS = {
     "loss": "float64",
     "accuracy": "float64",
     "evaluated_clients": "int64",
+    "train_loss": "float64",
+    "step_size": "float64",
     "wait_seconds": "float64",
     "server_seconds": "float64",
     # These three describe the machine, so they are empty on the virtual clock.
@@ -28,7 +32,8 @@ ROUND_COLUMNS = {
     "pull_seconds": "float64",
     "cpu_seconds": "float64",
 }
-LEARNING_COLUMNS = ["loss", "accuracy", "evaluated_clients"]
+LEARNING_COLUMNS = ["loss", "accuracy", "evaluated_clients", "train_loss", "step_size"]
+_SINCE_FORMAT_5 = ("train_loss", "step_size")
 
 UPDATE_COLUMNS = {
     "client": "int64",
@@ -60,7 +65,10 @@ def tidy(table: pd.DataFrame | Mapping[str, Any], columns: dict[str, str]) -> pd
 
 
 def read_csv(path: Path, columns: dict[str, str]) -> pd.DataFrame:
-    return tidy(pd.read_csv(path, usecols=list(columns), dtype=columns), columns)
+    table = pd.read_csv(path, dtype=columns)
+    if missing := columns.keys() - {*table, *_SINCE_FORMAT_5}:
+        raise ValueError(f"{path.name} has no column {min(missing)!r}")
+    return tidy(table, columns)
 
 
 def _shortest(value: float) -> str:

@@ -35,7 +35,7 @@ from safl.server.tables import (
 )
 from safl.store import earlier
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 RUNNING = "running"
 FILES = ("config.json", "run.json", "rounds.csv", "updates.csv", "model.npz")
 

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 
 from safl.errors import SaflError
 from safl.fleet import Fleet, Latency
-from safl.fleet.emulation import CRASH, is_training, report_timing
+from safl.fleet.emulation import CRASH, LOCAL_STEPS, in_config, is_training, report_timing
 from safl.fleet.file import pickup_wait
 from safl.flower_internals import (
     FIRST_NODE_ID,
@@ -283,7 +283,10 @@ class VirtualGrid(Grid):
         training = is_training(message)
         task = self._sent[client, training]
         self._sent[client, training] += 1
-        seconds, crashes = self._fleet.fate(client, task, self.now) if training else (0.0, False)
+        steps = in_config(message, LOCAL_STEPS)
+        seconds, crashes = (
+            self._fleet.fate(client, task, self.now, steps) if training else (0.0, False)
+        )
         if crashes and self._fleet.silent_crashes:
             seconds = math.inf
         wait = self._pick_up(client, seconds) if training and seconds < math.inf else 0.0

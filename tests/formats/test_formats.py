@@ -51,7 +51,7 @@ def test_a_checkpoint_after_four_rounds_goes_on_exactly(name, tmp_path):
 
     def play(**options):
         strategy, rounds = make(**options), []
-        strategy.on_round = lambda: rounds.append(1)
+        strategy.on_round = lambda _: rounds.append(1)
         grid = grid_of([1, 1.5, 4, 7], app_with_a_loss() if name in WITH_A_LOSS else None)
         return strategy.start(grid, model(0), 9), len(rounds)
 
@@ -59,6 +59,7 @@ def test_a_checkpoint_after_four_rounds_goes_on_exactly(name, tmp_path):
     (resumed, played), (whole, _) = play(checkpoint_dir=folder), play()
     assert played == 9 - 4
     assert resumed.arrays == whole.arrays
+    whole.rounds.loc[:3, ["train_loss", "step_size"]] = float("nan")  # it did not keep these
     assert resumed.rounds.equals(whole.rounds) and resumed.updates.equals(whole.updates)
 
 
@@ -74,7 +75,7 @@ def test_a_run_that_was_stopped_before_the_first_release_opens_but_does_not_go_o
 def test_a_finished_run_extends(name, tmp_path):
     folder = shutil.copytree(HERE / name, tmp_path / "copy")
     longer, rounds = safl.Run.load(folder).experiment.replace(num_server_rounds=7), []
-    extended = safl.run(longer, out=folder, on_round=lambda: rounds.append(1))
+    extended = safl.run(longer, out=folder, on_round=lambda _: rounds.append(1))
     whole = safl.run(longer)
     assert len(rounds) == 7 - 3
     assert extended.updates.equals(whole.updates)

@@ -18,7 +18,7 @@ class Killed(BaseException):
 def stop_after_two_rounds(experiment, out):
     rounds = iter([None, None])
 
-    def on_round():
+    def on_round(row):
         if next(rounds, Killed):
             raise Killed
 
@@ -39,7 +39,7 @@ def test_after_sigkill_the_same_command_gives_the_uninterrupted_result(tiny, tmp
     assert safl.Run.load(tmp_path).stop_reason == "running"
 
     rounds = []
-    resumed = safl.run(experiment, out=tmp_path, on_round=lambda: rounds.append(1))
+    resumed = safl.run(experiment, out=tmp_path, on_round=lambda _: rounds.append(1))
     whole = safl.run(experiment)
     assert 0 < len(rounds) < 12
     assert resumed.arrays == whole.arrays
@@ -62,7 +62,7 @@ def test_after_sigkill_the_same_command_gives_the_uninterrupted_result(tiny, tmp
 def test_a_finished_run_is_extended_to_the_longer_one(tiny, name, shorter, longer, tmp_path):
     base = tiny.replace(name=name, model="logistic", num_server_rounds=7, evaluate_every=3)
     first, rounds = safl.run(base.replace(**shorter), out=tmp_path), []
-    extended = safl.run(base.replace(**longer), out=tmp_path, on_round=lambda: rounds.append(1))
+    extended = safl.run(base.replace(**longer), out=tmp_path, on_round=lambda _: rounds.append(1))
     whole = safl.run(base.replace(**longer))
     assert len(rounds) <= len(whole.rounds) - len(first.rounds) + 1
     assert extended.arrays == whole.arrays
@@ -106,7 +106,10 @@ def test_an_overwritten_run_is_kept_until_its_successor_is_whole(tiny, tmp_path)
     for run_id in (2, 3):
         with pytest.raises(ZeroDivisionError):
             safl.run(
-                timing.replace(run_id=run_id), out=tmp_path, overwrite=True, on_round=lambda: 1 / 0
+                timing.replace(run_id=run_id),
+                out=tmp_path,
+                overwrite=True,
+                on_round=lambda _: 1 / 0,
             )
     assert safl.Run.load(tmp_path / ".replaced").rounds.equals(old.rounds)
     safl.run(timing.replace(run_id=3), out=tmp_path)
@@ -116,7 +119,9 @@ def test_an_overwritten_run_is_kept_until_its_successor_is_whole(tiny, tmp_path)
 def test_one_folder_takes_one_run_at_a_time_and_only_its_own_checkpoint(tiny, tmp_path):
     timing = tiny.replace(train=False)
     with pytest.raises(safl.SaflError, match="Another run is writing"):
-        safl.run(timing, out=tmp_path / "a", on_round=lambda: safl.run(timing, out=tmp_path / "a"))
+        safl.run(
+            timing, out=tmp_path / "a", on_round=lambda _: safl.run(timing, out=tmp_path / "a")
+        )
     safl.run(timing.replace(run_id=2), out=tmp_path / "b")
     (tmp_path / "b/checkpoint.npz").replace(tmp_path / "a/checkpoint.npz")
     with pytest.raises(safl.SaflError, match="another experiment"):

@@ -236,7 +236,7 @@ def test_state_that_no_checkpoint_can_hold_makes_a_run_start_over(tmp_path):
 def test_only_the_versions_in_use_are_kept():
     strategy = safl.FedAsync(**AT_ONCE)
     kept = []
-    strategy.on_round = lambda: kept.append(len(strategy.roster.models))
+    strategy.on_round = lambda _: kept.append(len(strategy.roster.models))
     trajectory(strategy, [1, 1.3, math.inf], 2000)
     assert 1 < max(kept) <= 4
 
