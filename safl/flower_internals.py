@@ -8,9 +8,10 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from flwr.app import Error, Message
+from flwr.app import Message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import strategy as stock_loop
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
@@ -34,11 +35,16 @@ def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
 
 
-def expiry_notice(message: Message) -> Message:
-    """What a SuperLink gives for a message that has outlived its TTL."""
-    notice = Message(Error(ErrorCode.MESSAGE_UNAVAILABLE, "its TTL has passed"), reply_to=message)
-    notice.metadata.__dict__.update(_src_node_id=SUPERLINK_NODE_ID, _group_id="")
-    return notice
+def let_grids_keep_time(kind: type[Grid]) -> None:
+    """Flower's strategies poll for replies on the wall clock. Such a grid has its own."""
+    polling = stock_loop.send_and_receive  # type: ignore[attr-defined]
+
+    def send_and_receive(grid: Grid, messages: Any, timeout: float) -> Any:
+        if isinstance(grid, kind):
+            return grid.send_and_receive(messages, timeout=timeout)
+        return polling(grid, messages, timeout)
+
+    vars(stock_loop)["send_and_receive"] = send_and_receive
 
 
 def is_simulation(grid: Grid) -> bool:
@@ -62,14 +68,15 @@ def reply_signal(simulation: Any) -> Event:
     """An event that is set whenever the simulation engine stores a reply for its grid."""
     state = simulation.state
     if "safl_signal" not in vars(state):
-        state.safl_signal, store = Event(), state.store_message_res
+        state.safl_signal, store = Event(), state.store_messages
 
-        def store_and_signal(*arguments: Any, **keywords: Any) -> Any:
-            stored = store(*arguments, **keywords)
-            state.safl_signal.set()
+        def store_and_signal(messages: list[Message]) -> Any:
+            stored = store(messages)
+            if any(each.metadata.reply_to_message_id for each in messages):
+                state.safl_signal.set()
             return stored
 
-        state.store_message_res = store_and_signal
+        state.store_messages = store_and_signal
     return state.safl_signal
 
 

@@ -9,7 +9,16 @@ from functools import lru_cache
 from operator import index
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord, RecordDict
+from flwr.app import (
+    DEFAULT_TTL,
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.supercore.task_identity import TaskIdentity
 
 _EMPTY = {kind: vars(kind()) for kind in (ArrayRecord, ConfigRecord, MetricRecord, RecordDict)}
@@ -59,7 +68,7 @@ def instruction(content: RecordDict, node: int, kind: str, group: str) -> Messag
 
 
 def reply_to(message: Message, content: RecordDict) -> Message:
-    asked, now = message.__dict__["_metadata"].__dict__, time.time()
+    asked = message.__dict__["_metadata"].__dict__
     return with_content(
         message,
         content,
@@ -69,8 +78,8 @@ def reply_to(message: Message, content: RecordDict) -> Message:
         _dst_node_id=asked["_src_node_id"],
         _src_task_id=asked["_dst_task_id"],
         _dst_task_id=asked["_src_task_id"],
-        _created_at=now,
-        _ttl=asked["_created_at"] + asked["_ttl"] - now,
+        _created_at=time.time(),
+        _ttl=DEFAULT_TTL,
     )
 
 

@@ -59,9 +59,11 @@ def test_strategies_fleets_and_the_virtual_grid_need_only_flower_numpy_and_panda
     assert said == "[]\nTrue True\n1.0\n1.0\n"
 
 
-@pytest.mark.parametrize("imports", ["safl, flwr", "flwr, safl"])
+@pytest.mark.parametrize("imports", ["safl, flwr", "flwr.supercore.telemetry, safl"])
 def test_telemetry_is_off_in_either_order_of_imports(imports):
-    code = f"import {imports}; print(flwr.supercore.telemetry.FLWR_TELEMETRY_ENABLED)"
+    code = (
+        f"import {imports}; import flwr.supercore.telemetry as t; print(t.FLWR_TELEMETRY_ENABLED)"
+    )
     assert output_of(code) == "0\n"
 
 

@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord, Context, Error, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from safl.fleet import Fleet, Latency
-from safl.flower_internals import ErrorCode, seconds_spent_starting
+from safl.flower_internals import seconds_spent_starting
 from safl.records import held_in, record, records_in
 
 TIMING_RECORD = "safl.timing"
@@ -26,7 +26,7 @@ UPLOAD_RECORD = "safl.upload"
 RESOURCES = "resources"
 """The action of the query in which FedCS asks a client for its "expected-seconds"."""
 
-CRASH = ErrorCode.CLIENT_APP_CRASHED, "an emulated crash"
+CRASH = 8, "an emulated crash"  # an error's code, which Flower does not use, and its reason
 
 
 def delay_mod(latency: Latency | Fleet) -> Mod:

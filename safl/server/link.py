@@ -1,6 +1,5 @@
 """The server's line to its clients: messages and time, on a virtual or a wall clock."""
 
-import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -8,19 +7,21 @@ from itertools import count
 from logging import getLogger
 from typing import Any
 
-from flwr.app import DEFAULT_TTL, Message
+from flwr.app import DEFAULT_TTL, Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
-from safl.flower_internals import is_simulation, reply_signal, retry_downloads_sooner
+from safl.flower_internals import ErrorCode, is_simulation, reply_signal, retry_downloads_sooner
+from safl.records import with_content
 from safl.virtual.grid import VirtualGrid
 
 # A SuperLink cannot announce a reply, so reacting at once means polling this often.
 _SHORTEST_POLL_SECONDS = 0.005
-# The simulation can, but not that a message has expired.
+# The simulation can, and a wait for that still ends now and then.
 _LONGEST_WAIT_SECONDS = 0.25
 # Flower's simulation registers all of its nodes just after the ServerApp starts.
 _REGISTRATION_SECONDS = 5.0
+_ROLL_CALL_SECONDS = 1.0
 
 log = getLogger("flwr")
 
@@ -30,11 +31,11 @@ class Link:
 
     nodes_can_join = True
     is_virtual = False
-    longest_ttl = 1e9
 
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
-        self._origin = 0.0
+        self._origin = self._next_roll_call = 0.0
+        self._unanswered: dict[str, Message] = {}  # without their content
 
     @property
     def now(self) -> float:
@@ -72,27 +73,41 @@ class Link:
             self.sleep(0.25)
 
     def outliving(self, messages: list[Message], timeout: float) -> list[Message]:
-        """Or Flower would drop them after its default of 12 hours, whatever the timeout."""
+        """Or Flower would drop those that no node has taken in 12 hours, whatever the timeout."""
         for message in messages if timeout >= DEFAULT_TTL else ():
             if message.metadata.ttl == DEFAULT_TTL:
-                message.metadata.ttl = min(2 * timeout, self.longest_ttl)
+                message.metadata.ttl = min(2 * timeout, 1e9)
         return messages
 
     def push(self, messages: list[Message]) -> list[str | None]:
         """Each message's id, or None where the grid refused it."""
         if not messages:
             return []
-        ids = list(self.grid.push_messages(messages))
-        if len(ids) != len(messages):  # the simulation leaves refused messages out
-            accepted = set(ids)
-            ids = [
-                m.metadata.message_id if m.metadata.message_id in accepted else "" for m in messages
-            ]
-        return [message_id or None for message_id in ids]
+        ids = [message_id or None for message_id in self.grid.push_messages(messages)]
+        for message, message_id in zip(messages, ids, strict=True) if self.nodes_can_join else ():
+            if message_id:
+                self._unanswered[message_id] = with_content(message, RecordDict())
+        return ids
 
     def pull(self, ids: Collection[str]) -> list[tuple[str, Message]]:
         """Replies, each with the id of the message that it answers."""
-        return _by_question(self.grid.pull_messages(list(ids)) if ids else [])
+        replies = _by_question(self.grid.pull_messages(list(ids)) if ids else [])
+        for message_id, _ in replies:
+            self._unanswered.pop(message_id, None)
+        return replies + self._for_nodes_that_left(ids)
+
+    def _for_nodes_that_left(self, ids: Collection[str]) -> list[tuple[str, Message]]:
+        """A SuperLink only stops listing such a node, and never answers its messages."""
+        if not self._unanswered or self._clock() < self._next_roll_call:
+            return []
+        self._next_roll_call, present = self._clock() + _ROLL_CALL_SECONDS, set(self.nodes())
+        asked = [(key, self._unanswered[key]) for key in ids if key in self._unanswered]
+        error = Error(ErrorCode.NODE_UNAVAILABLE, "the node has left")
+        return [
+            (key, Message(error, reply_to=self._unanswered.pop(key)))
+            for key, message in asked
+            if message.metadata.dst_node_id not in present
+        ]
 
     def pull_in_parts(
         self, ids: Collection[str], size: int | None
@@ -102,6 +117,7 @@ class Link:
 
     def abandon(self, message_id: str) -> None:
         """The server will not pull this reply. Flower has no way to cancel the work."""
+        self._unanswered.pop(message_id, None)
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint's grid must agree on. Of real nodes the server knows nothing."""
@@ -120,7 +136,6 @@ class VirtualLink(Link):
     grid: VirtualGrid
     nodes_can_join = False
     is_virtual = True
-    longest_ttl = math.inf
 
     def _clock(self) -> float:
         return self.grid.now

@@ -28,6 +28,7 @@ from safl.server.strategy_state import StrategyState
 from safl.server.tables import ROUND_COLUMNS, Row, SemiAsyncResult, tidy
 
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+ShouldStop = Callable[[int, SemiAsyncResult], bool]
 
 log = getLogger("flwr")
 
@@ -76,7 +77,7 @@ class ServerLoop:
             identity = Identity(strategy, self._strategy_state, self.link, initial_arrays, configs)
             self._checkpoints = Checkpoints(strategy.checkpoint_dir, identity)
 
-    def run(self, num_rounds: int) -> SemiAsyncResult:
+    def run(self, num_rounds: int, should_stop: ShouldStop | None = None) -> SemiAsyncResult:
         saved = self._checkpoints.load(self._strategy_state) if self._checkpoints else None
         strategy = self.strategy
         degree, minimum = self.parts.trigger.semiasync_deg, strategy.min_available_nodes
@@ -98,6 +99,9 @@ class ServerLoop:
             self.inbox.refuse_misfit(is_ending=False)
             self._checkpoint(rounds_left=num_rounds - server_round)
             self._tell_rounds()
+            if should_stop and should_stop(server_round, self._so_far()):
+                self.result.stop_reason = "should_stop"
+                break
         for message_id in self.ledger.in_flight:
             self.link.abandon(message_id)
         self.inbox.refuse_misfit(is_ending=True)
@@ -253,9 +257,12 @@ class ServerLoop:
         if metrics is not None:
             self.result.evaluate_metrics_serverapp[server_round] = metrics
 
+    def _so_far(self) -> SemiAsyncResult:
+        self.result.evaluate_metrics_clientapp = dict(sorted(self.evaluations.metrics.items()))
+        return self.result
+
     def _tabulate(self) -> SemiAsyncResult:
-        result = self.result
-        result.evaluate_metrics_clientapp = dict(sorted(self.evaluations.metrics.items()))
+        result = self._so_far()
         columns = self._reported.columns(
             result.evaluate_metrics_clientapp, result.evaluate_metrics_serverapp
         )

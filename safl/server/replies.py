@@ -10,15 +10,11 @@ from flwr.app import ArrayRecord, Message, MetricRecord
 from numpy.typing import NDArray
 
 from safl.arrays import is_finite, values_of
+from safl.fleet.emulation import CRASH
 from safl.flower_internals import ErrorCode
 from safl.records import held_in, records_in
 
-_OUTCOME_OF_ERROR = {
-    ErrorCode.MESSAGE_UNAVAILABLE: "expired",
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE: "expired",
-    ErrorCode.NODE_UNAVAILABLE: "node_left",
-    ErrorCode.CLIENT_APP_CRASHED: "crashed",
-}
+_OUTCOME_OF_ERROR = {ErrorCode.NODE_UNAVAILABLE: "node_left", CRASH[0]: "crashed"}
 
 _LEGACY_CLIENT = (
     "the ClientApp has a NumPyClient or Client, which takes only the messages of Flower's older "

@@ -68,7 +68,7 @@ class Run(Tables):
     @property
     def has_failed(self) -> bool:
         """Whether it stopped for want of working clients, or aggregated nothing."""
-        ended_well = self.stop_reason in ("completed", "max_seconds")
+        ended_well = self.stop_reason in ("completed", "max_seconds", "should_stop")
         return not (ended_well and self.rounds["updates"].any())
 
     def save(self, folder: Path | str) -> None:

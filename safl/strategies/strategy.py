@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from safl.errors import SaflError
 from safl.records import held_in, instruction, record
-from safl.server.loop import EvaluateFn, ServerLoop
+from safl.server.loop import EvaluateFn, ServerLoop, ShouldStop
 from safl.server.options import MAX_ROUNDS, Options
 from safl.server.parts import Dispatch, Merge, Parts, Trigger
 from safl.server.roster import Roster
@@ -89,6 +89,7 @@ class Strategy(Options):
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: EvaluateFn | None = None,
+        should_stop: ShouldStop | None = None,
     ) -> SemiAsyncResult:
         """As Flower's `start`, but `timeout` is for each task, and the result has two tables.
 
@@ -103,7 +104,7 @@ class Strategy(Options):
         loop = ServerLoop(self, self.parts, grid, initial_arrays, timeout, *configs, evaluate_fn)
         self.roster = loop.ledger.roster
         try:
-            return loop.run(num_rounds)
+            return loop.run(num_rounds, should_stop)
         finally:
             self.roster.models = {}
 

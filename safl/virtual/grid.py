@@ -18,7 +18,7 @@ from safl.flower_internals import (
     FIRST_NODE_ID,
     Run,
     claim_server_identity,
-    expiry_notice,
+    let_grids_keep_time,
     set_message_id,
 )
 from safl.own_code.digest import digests_by_name
@@ -53,14 +53,12 @@ class _Pending(NamedTuple):
     seconds: float
     due_tick: int
     crashes: bool
-    expires_at: float = math.inf
 
 
 class VirtualGrid(Grid):
     """Runs `client_app` on `num_nodes` nodes, with time passing only when the server waits.
 
     A training reply is due `latency(client, task)` seconds after its push; `inf` never replies.
-    As in Flower, a message whose `ttl` passes first gets an error reply.
     A `Fleet` in its place adds crashes, absences and drift. Other messages are answered at once.
 
     A message is computed when its reply is pulled, or with several `workers` (processes) shortly
@@ -131,7 +129,7 @@ class VirtualGrid(Grid):
         return self._nodes
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        """Like Flower's simulation, gives no id for a message to an unknown node."""
+        """As in Flower, a message to an unknown node gets an empty id."""
         # Flower's strategies reuse their records, so what is computed later needs a copy.
         ids, original, copy = [], None, None
         for message in list(messages):
@@ -139,11 +137,19 @@ class VirtualGrid(Grid):
                 if (content := message.content) is not original:
                     original, copy = content, copy_content(content)
                 ids.append(self._push(message, node - FIRST_NODE_ID, copy))  # type: ignore[arg-type]
+            else:
+                ids.append("")
         return ids
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """Replies in the order in which they fell due."""
-        wanted = message_ids if isinstance(message_ids, Set) else set(message_ids)
+    def pull_messages(
+        self,
+        reply_to_message_ids: Iterable[str] | None = None,
+        *,
+        message_ids: Iterable[str] | None = None,
+    ) -> list[Message]:
+        """Replies to these messages, or to any, in the order in which they fell due."""
+        ids = message_ids if reply_to_message_ids is None else reply_to_message_ids
+        wanted = self._pending if ids is None else ids if isinstance(ids, Set) else set(ids)
         due = {key: self._pending[key] for key in self.due_among(wanted)}
         replies = self._answer(due)
         for key, pending in due.items():
@@ -156,7 +162,7 @@ class VirtualGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        message_ids = self.push_messages(messages)
+        message_ids = list(filter(None, self.push_messages(messages)))
         last_tick = max(
             (
                 self._pending[key].due_tick if key in self._pending else math.inf
@@ -251,16 +257,14 @@ class VirtualGrid(Grid):
         for key, content, node, kind, group_id, seed_key, *fate in state["pending"]:
             message = Message(content, node, kind, group_id=group_id)
             set_message_id(message, key)
-            self._hold(key, _Pending(Call(message, seed_key), *fate))
+            if fate[0] < math.inf:  # safl 0.5 also held those that never end, and each one's expiry
+                self._hold(key, _Pending(Call(message, seed_key), *fate[:3]))
 
     def _answer(self, due: dict[str, _Pending]) -> dict[str, Message]:
         replies, by_node = {}, defaultdict[int, list[Call]](list)
-        now = self.now
-        for key, (call, _, _, crashes, expires_at) in due.items():
+        for key, (call, _, _, crashes) in due.items():
             node = FIRST_NODE_ID + call.seed_key[1]
-            if now >= expires_at:  # Flower also drops a reply that is pulled too late
-                replies[key] = expiry_notice(call.message)
-            elif crashes:
+            if crashes:
                 replies[key] = Message(Error(*CRASH), reply_to=call.message)
             elif self._ahead and node not in by_node and (reply := self._ahead.take(key)):
                 replies[key] = reply
@@ -291,12 +295,9 @@ class VirtualGrid(Grid):
             seconds = math.inf
         wait = self._pick_up(client, seconds) if training and seconds < math.inf else 0.0
         call = Call(with_content(message, content), (self._seed, client, task, training))
-        if (ttl := message.metadata.ttl) > wait + seconds:
+        if seconds < math.inf:
             due_tick = self._tick + _ticks(seconds + wait)
-            self._hold(message_id, _Pending(call, seconds, due_tick, crashes, self.now + ttl))
-        elif ttl < math.inf:
-            expiry = self._tick + _ticks(ttl)
-            self._hold(message_id, _Pending(call, math.inf, expiry, False, self.now))
+            self._hold(message_id, _Pending(call, seconds, due_tick, crashes))
         return message_id
 
     def _pick_up(self, client: int, seconds: float) -> float:
@@ -311,6 +312,8 @@ class VirtualGrid(Grid):
     def _hold(self, message_id: str, pending: _Pending) -> None:
         self._pending[message_id] = pending
         heapq.heappush(self._arrivals, (pending.due_tick, int(message_id)))
-        is_answered = not pending.crashes and pending.seconds < math.inf
-        if self._ahead and pending.call.seed_key[-1] and is_answered:
+        if self._ahead and pending.call.seed_key[-1] and not pending.crashes:
             self._ahead.offer(message_id, pending.call, pending.due_tick)
+
+
+let_grids_keep_time(VirtualGrid)

@@ -35,7 +35,7 @@ def test_the_engine_still_makes_the_pool_that_is_widened():
 
 
 def test_the_engine_stores_replies_where_they_are_signalled():
-    assert "state.store_message_res(" in inspect.getsource(vce_api)
+    assert "state.store_messages([message_reply])" in inspect.getsource(vce_api)
     assert "self.state = state_factory.state()" in inspect.getsource(InMemoryGrid)
 
 

@@ -53,21 +53,18 @@ def test_a_stock_strategy_waits_for_the_slowest_or_the_timeout():
 def test_waiting_for_ever_is_an_error():
     grid = grid_of([math.inf])
     message = training(grid)
-    message.metadata.ttl = math.inf
     with pytest.raises(safl.SaflError, match="never comes"):
         grid.send_and_receive([message])
 
 
-@pytest.mark.parametrize(("seconds", "pulled_at"), [(100, 5), (math.inf, 5), (1, 6)])
-def test_a_message_expires_as_in_flower(seconds, pulled_at):
-    grid = grid_of([seconds])
+def test_as_in_flower_a_ttl_does_not_limit_a_task_that_was_delivered():
+    grid = grid_of([100])
     message = training(grid)
     message.metadata.ttl = 5
     ids = grid.push_messages([message])
-    grid.sleep(pulled_at)
-    (reply,) = grid.pull_messages(ids)
-    assert (reply.error.code, reply.metadata.src_node_id) == (3, 1)
-    assert [reply.metadata.reply_to_message_id] == ids
+    grid.sleep(100)
+    (reply,) = grid.pull_messages()
+    assert reply.has_content() and [reply.metadata.reply_to_message_id] == ids
 
 
 def test_a_timeout_beyond_flowers_usual_ttl_holds():

@@ -14,7 +14,7 @@ class InMemoryGrid(WallGrid):
 
     def __init__(self, seconds):
         super().__init__(seconds)
-        self.state = SimpleNamespace(store_message_res=lambda message: "stored")
+        self.state = SimpleNamespace(store_messages=lambda messages: "stored")
 
 
 def test_on_a_wall_clock_the_rounds_table_measures_the_machine():
@@ -36,7 +36,8 @@ def test_with_no_polling_interval_a_stored_reply_ends_the_wait(monkeypatch):
     monkeypatch.setattr("safl.server.link._LONGEST_WAIT_SECONDS", 600)
     grid = InMemoryGrid([1])
     link = SimulationLink(grid)
-    Timer(0.01, grid.state.store_message_res, ["a reply"]).start()
+    reply = SimpleNamespace(metadata=SimpleNamespace(reply_to_message_id="1"))
+    Timer(0.01, grid.state.store_messages, [[reply]]).start()
     link.wait_for_poll(0, deadline=link.now + 600)
     assert link._replied.is_set()
     link.pull([])
@@ -71,3 +72,12 @@ def test_the_end_of_a_run_does_not_wait_for_a_stragglers_evaluations():
     strategy = safl.FedSaSync(semiasync_deg=2, polling_interval=0.01, max_seconds=0.5)
     result = strategy.start(Hanging([0.01] * 3), model(0), num_rounds=10_000, timeout=math.inf)
     assert set(result.rounds["evaluated_clients"]) == {2}
+
+
+def test_a_task_ends_soon_after_a_superlink_stops_listing_its_node():
+    grid = WallGrid([0.01, 600])
+    staying, _ = both = list(grid.get_node_ids())
+    grid.get_node_ids = lambda: [staying] if strategy.roster.tasks_sent else both
+    strategy = safl.FedSaSync(semiasync_deg=2, fraction_evaluate=0)
+    result = strategy.start(grid, model(0), 1, timeout=20)
+    assert result.updates["outcome"].tolist() == ["aggregated", "node_left"]

@@ -178,3 +178,19 @@ def test_evaluation_by_time_takes_the_first_round_of_each_interval_and_the_last(
 
     assert evaluated(max_seconds=4.5) == [3, 4]
     assert evaluated(max_seconds=9.5) == [3, 5, 8, 9]
+
+
+def test_on_round_gets_each_row_and_should_stop_ends_the_run_as_in_flower():
+    rows = []
+    strategy = safl.FedSaSync(semiasync_deg=2, polling_interval=0, on_round=rows.append)
+    result = strategy.start(
+        grid_of([1, 1]),
+        model(0),
+        9,
+        should_stop=lambda number, result: result.evaluate_metrics_clientapp[number]["loss"] == 3,
+    )
+    assert result.stop_reason == "should_stop"
+    assert [(row["round"], row["loss"], row["step_size"]) for row in rows] == [
+        (number, number, 1) for number in (1, 2, 3)
+    ]
+    assert list(rows[0]) == list(result.rounds)

@@ -17,7 +17,6 @@ POISON, TIMEOUT = 1e6, 12
 ANSWERS = {
     "error": lambda message: 1 / 0,
     "crashed": lambda message: Message(Error(8), reply_to=message),
-    "expired": lambda message: Message(Error(3), reply_to=message),
     "node_left": lambda message: Message(Error(5), reply_to=message),
     "not_finite": lambda message: reply_with(message, model(math.nan)),
     "malformed": lambda message: reply_with(message, model(POISON, POISON)),
