@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from safl.fleet import Fleet as Fleet
     from safl.fleet.emulation import delay_mod as delay_mod
     from safl.learning.own_data import own_data as own_data
-    from safl.learning.rewriting import faster as faster
+    from safl.learning.watching import faster as faster
     from safl.partitioners import DirichletPartitioner as DirichletPartitioner
     from safl.partitioners import IidPartitioner as IidPartitioner
     from safl.runs.outcomes import outcomes as outcomes
@@ -78,7 +78,7 @@ _MODULES = {
     "combinations": "runs.sweep",
     "estimate": "runs.sweep",
     "delay_mod": "fleet.emulation",
-    "faster": "learning.rewriting",
+    "faster": "learning.watching",
     "outcomes": "runs.outcomes",
     "own_data": "learning.own_data",
     "replay": "analysis.replay",

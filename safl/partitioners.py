@@ -15,7 +15,8 @@ __all__ = ["DirichletPartitioner", "IidPartitioner"]
 class DirichletPartitioner(Partitioner):
     """AFL-Sim's split by label. Give your batch size as `min_partition_size`.
 
-    It makes up to 5,000 attempts, where flwr-datasets' partitioner of this name stops at 11.
+    Where flwr-datasets' partitioner of this name gives up after 11 attempts, it makes up to 5,000,
+    and then fills up the small shards.
     """
 
     def __init__(

@@ -176,6 +176,7 @@ def play_apart(work: Work, workers: int = 1) -> SemiAsyncResult:
 def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult:
     experiment, data = work.experiment, work.data
     may_stack = (experiment.model or experiment.dataset.model) in DENSE_MODELS
+    may_stack = may_stack and not (experiment.local_training or experiment.transform)
     if data and workers > 1 and not may_stack:  # they load torch while this process does
         for _ in range(workers - 1):
             helper_pool(workers).submit(_load_training)

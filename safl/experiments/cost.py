@@ -121,7 +121,7 @@ def _seconds_per_example(experiment: Experiment) -> float:
     from safl.learning.stacking import fastest_trainer
     from safl.learning.training import Learner, Lesson
 
-    trial = experiment.replace(local_steps=4)
+    trial = experiment.replace(local_steps=4, local_training=None, transform=None)
     data = few_rows(trial.dataset_name)
     with isolated():
         trainer = fastest_trainer(Learner(trial, data), trial.batch_size)

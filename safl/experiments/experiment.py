@@ -17,7 +17,8 @@ from pydantic import (
 from safl import own_code
 from safl.errors import SaflError, unknown
 from safl.fleet.settings import USUAL_TIMEOUT, FleetSettings
-from safl.learning.catalog import defaults_of
+from safl.learning.catalog import canonical_name, defaults_of
+from safl.learning.partition import clients_in, deal
 from safl.learning.settings import TrainingSettings
 from safl.server.options import MAX_ROUNDS
 from safl.settings import Seconds, is_own, kebab
@@ -57,6 +58,10 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
     def __init__(self, **settings: Any) -> None:
         given = by_field_name(settings.items())
         defaults = _defaults_of_strategy(given["name"]) if "name" in given else {}
+        if given.get("partition") is not None:
+            dataset = canonical_name(str(given.get("dataset_name", PLAIN_DEFAULTS["dataset-name"])))
+            given["partition"] = deal(given["partition"], dataset)
+            defaults["num_clients"] = clients_in(given["partition"])
         self._validate(defaults | given)
         self.model_fields_set.intersection_update(given)
 
@@ -131,6 +136,10 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
         """Those, imported, and any staleness function."""
         functions = filter(callable, [self.staleness_decay])
         return [*map(self.resolved, self.own_code), *functions]
+
+    @field_serializer("partition")
+    def _partition_as_data(self, name: str | None) -> str | None:
+        return name and str(name)
 
     @field_serializer(*_CODE)
     def _code_as_data(self, code: Any) -> str | None:

@@ -51,6 +51,13 @@ def _by_the_strategy(experiment: Experiment) -> Iterator[tuple[str, str]]:
 def _by_the_data(experiment: Experiment) -> Iterator[tuple[str, str]]:
     if experiment.data_distribution != "dirichlet":
         yield "dirichlet_alpha", f"data-distribution is {experiment.data_distribution}"
+    if experiment.partition:
+        for name in ("data_distribution", "dirichlet_alpha", "slow_only_labels"):
+            yield name, "the partition deals out the rows"
+    if experiment.local_training:
+        for name in ("momentum", "weight_decay", "proximal_mu"):
+            if name not in experiment.strategy.keywords():
+                yield name, "local-training has its own optimiser"
     if experiment.local_steps:
         yield "local_epochs", "local-steps replaces epochs"
         yield "shuffle", "local-steps draws its batches"

@@ -1,1 +1,1 @@
-"""What clients compute: the papers' data, model and training step."""
+"""What clients compute: data, models and training, built in or the user's."""

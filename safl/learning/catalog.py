@@ -20,6 +20,7 @@ class DatasetSpec:
     # With these, shard sizes and so a run's timing are known without the data.
     rows_per_class: tuple[int, ...] = ()  # a single count, if the targets are quantities
     test_rows: int = 0
+    vocabulary: int = 0  # the classes, if a row has one for each of its tokens
     pixel_mean: float = 0.5
     pixel_std: float = 0.5
     model: str = "cnn"

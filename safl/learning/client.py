@@ -1,8 +1,10 @@
 """The built-in ClientApp, the same on every runtime."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, cast
@@ -14,14 +16,16 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from safl.arrays import as_record, values_of
+from safl.errors import SaflError
 from safl.fleet import Fleet
-from safl.fleet.emulation import RESOURCES
+from safl.fleet.emulation import LOCAL_STEPS, RESOURCES
 from safl.learning.catalog import CNN_BYTES
-from safl.learning.data import Data
+from safl.learning.data import FEW_ROWS, Data, few_rows
 from safl.learning.settings import TrainingSettings
 from safl.learning.splits import Rows, Shard, shards
 from safl.records import held_in, record, records_in, reply_to
 from safl.seeds import keyed_rng
+from safl.server.replies import EXTRAS_RECORD
 from safl.virtual.ahead import StackingApp
 from safl.virtual.crew import in_order
 from safl.virtual.execution import isolated, seeded
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
 # A client's estimate of its time comes from tasks that no run reaches, so it foresees nothing.
 _TRIAL_TASKS = range(2**30, 2**30 + 16)
 _UNTRAINED_AT_ONCE = 16
+_ROUNDS_TRIED = 64  # a rehearsal tries the user's code once in each of so many
 _TEST_BLOCK_VALUES, _FEWEST_TEST_BLOCK_ROWS = 4_000_000, 150
 
 
@@ -44,6 +49,15 @@ class _Prepared:
     data: Data | None
     build_fleet: Callable[[], Fleet]
     fusing: bool
+    tried: dict[int, Any] = field(default_factory=dict)  # by round
+    trial_state: RecordDict = field(default_factory=RecordDict)
+
+    @cached_property
+    def trial(self) -> tuple["Learner", ArrayRecord]:
+        from safl.learning.training import Learner, initial_arrays
+
+        settings = self.settings
+        return Learner(settings, few_rows(settings.dataset_name), False), initial_arrays(settings)
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -103,6 +117,9 @@ class Clients:
 
     def train(self, message: Message, context: Context) -> Message:
         lesson = self._lesson(message, context)
+        if self._settings.local_training:
+            records = self._by_own_loop(self._prepared().learner, lesson, message, context)
+            return reply_to(message, record(RecordDict, records))
         return _trained_reply(message, lesson, *self._prepared().learner.train([lesson]))
 
     def answer_all(self, asked: Sequence[tuple[Message, Context]]) -> list[Message]:
@@ -148,10 +165,52 @@ class Clients:
         own = (2 + math.sin(_client(context))) * config.get("learning-rate-scale", 1)
         models = ((name, values_of(array)) for name, array in arrays.items())
         moved = as_record((name, np.asarray(x / 2 + own, x.dtype)) for name, x in models)
-        return _reply(message, examples, {"train_loss": own / config["server-round"]}, moved)
+        reply = _reply(message, examples, {"train_loss": own / config["server-round"]}, moved)
+        if self._settings.local_training or self._settings.transform:
+            metrics, others = self._tried(message, context)
+            records_in(reply).update(others)
+            held_in(records_in(reply)["metrics"]).update(metrics)
+        return reply
+
+    def _tried(self, message: Message, context: Context) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The form of what the user's code adds to a reply, from one step on a few rows."""
+        tried = self._prepared().tried
+        number = min(records_in(message)["config"]["server-round"], _ROUNDS_TRIED)
+        if number not in tried:
+            try:
+                tried[number] = _emptied(self._on_trial(message, context, steps=1))
+            except Exception:  # it may need more batches than one
+                with _blaming_own_code():
+                    records = self._on_trial(message, context)
+                tried |= dict.fromkeys(range(number, _ROUNDS_TRIED + 1), _emptied(records))
+        return tried[number]
+
+    def _on_trial(self, message: Message, context: Context, **changes: int) -> dict[str, Any]:
+        prepared, lesson = self._prepared(), self._lesson(message, context)
+        learner, arrays = prepared.trial
+        rows, rng = np.arange(len(lesson.rows)) % FEW_ROWS, np.random.default_rng(0)
+        lesson = lesson._replace(arrays=arrays, rows=rows, rng=rng, **changes)  # type: ignore[arg-type]
+        with seeded(0):
+            if self._settings.local_training:
+                on_trial = replace(context, state=prepared.trial_state)
+                return self._by_own_loop(learner, lesson, message, on_trial)
+            return {"metrics": {}, "arrays": learner.train([lesson])}
+
+    def _by_own_loop(
+        self, learner: "Learner", lesson: "Lesson", message: Message, context: Context
+    ) -> dict[str, Any]:
+        from safl.learning.own_loop import Task, as_tensors, train_by_own_loop
+
+        sent, client = records_in(message), _client(context)
+        config = dict(sent["config"])
+        rng = keyed_rng(self._settings.seed, "own loop", client, *_task_key(config))
+        received = as_tensors(sent.get(EXTRAS_RECORD, {}), learner.device)
+        task = Task(client, config["server-round"], lesson.learning_rate, config, rng, received)
+        return train_by_own_loop(learner, lesson, task, context.state)
 
     def evaluate(self, message: Message, context: Context) -> Message:
-        rows = self._shard(context).held_out
+        if not len(rows := self._shard(context).held_out):
+            return _reply(message, 0, {})
         scores = self._prepared().learner.evaluate(_model_in(message), rows)
         return _reply(message, len(rows), scores.metrics)
 
@@ -170,14 +229,15 @@ class Clients:
 
         settings, config = self._settings, held_in(records_in(message)["config"])
         rows = self._shard(context).train
-        task = [config[key] for key in ("server-round", "dispatch") if key in config]
+        task = _client(context), *_task_key(config)
         rate = settings.learning_rate * config.get("learning-rate-scale", 1)
         if settings.scale_by_shard:
             rate *= len(rows) / self._prepared().training_rows
-        is_random = settings.shuffle or settings.local_steps
-        rng = keyed_rng(settings.seed, "batches", _client(context), *task) if is_random else None
+        steps = config.get(LOCAL_STEPS, settings.local_steps)
+        rng = keyed_rng(settings.seed, "batches", *task) if settings.shuffle or steps else None
+        changes = keyed_rng(settings.seed, "transform", *task) if settings.transform else None
         mu = config.get("proximal-mu", settings.proximal_mu)
-        return Lesson(_model_in(message), rows, rng, rate, mu)
+        return Lesson(_model_in(message), rows, rng, rate, mu, steps, changes)
 
     def _prepared(self) -> _Prepared:
         prepared = _latest.get(get_ident())
@@ -186,6 +246,35 @@ class Clients:
                 self._run, self._settings, self._data, self._build_fleet, self._fusing
             )
         return prepared
+
+
+def _task_key(config: dict[str, Any]) -> list[int]:
+    return [config[key] for key in ("server-round", "dispatch") if key in config]
+
+
+@contextmanager
+def _blaming_own_code() -> Iterator[None]:
+    try:
+        yield
+    except SaflError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise SaflError(
+            f"Your local_training or transform failed on a trial batch, in {place.name} at line "
+            f"{place.lineno}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _emptied(records: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its metrics and further records with plain values, as real ones differ by processor."""
+    told = {n: v for n, v in records["metrics"].items() if n not in ("num-examples", "train_loss")}
+    others = {name: each for name, each in records.items() if name not in ("metrics", "arrays")}
+    if extras := others.get(EXTRAS_RECORD):
+        others[EXTRAS_RECORD] = as_record(
+            (n, np.ones_like(values_of(x))) for n, x in extras.items()
+        )
+    return {name: np.ones_like(value).tolist() for name, value in told.items()}, others
 
 
 def _client(context: Context) -> int:

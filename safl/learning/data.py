@@ -20,7 +20,7 @@ from safl.learning.examples import Examples, Splits
 
 _CACHE_FORMAT, _IMAGE_CACHE_FORMAT = 2, 3
 _EMBEDDED = (MNIST_5K, BOSTON)
-_FEW_ROWS = 60
+FEW_ROWS = 60
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,9 @@ def spec_of(name: str) -> DatasetSpec:
 def _measured(name: str, data: Data) -> DatasetSpec:
     (inputs, labels), test_labels = data.train, data.test.labels
     counts, model = [len(labels)], "linear"
-    if labels.dtype == np.int64:
-        counts = np.bincount(labels, minlength=max(test_labels.max() + 1, 2)).tolist()
+    classes = max(labels.max(), test_labels.max()) + 1 if labels.dtype == np.int64 else 0
+    if classes and labels.ndim == 1:
+        counts = np.bincount(labels, minlength=max(classes, 2)).tolist()
         model = "cnn" if inputs.ndim == 4 else "logistic"
     return replace(
         defaults_of(name),
@@ -92,6 +93,7 @@ def _measured(name: str, data: Data) -> DatasetSpec:
         rows_per_class=tuple(counts),
         test_rows=len(test_labels),
         model=model,
+        vocabulary=int(classes) * (labels.ndim > 1),
     )
 
 
@@ -108,12 +110,12 @@ def load_data(name: str, fingerprint: str | None = None) -> Data:
 
 def data_at_hand(name: str, downloaded: bool = True) -> Data | None:
     """The data set, if it is embedded, in a local folder or, with `downloaded`, in the cache."""
-    folder = _local_source(name) or (downloaded and cache_folder(name))
+    folder = local_source(name) or (downloaded and cache_folder(name))
     return load_data(name) if name in _EMBEDDED or (folder and folder.exists()) else None
 
 
 def needs_download(name: str) -> bool:
-    is_here = name in _EMBEDDED or is_own(name) or _local_source(name)
+    is_here = name in _EMBEDDED or is_own(name) or local_source(name)
     return not (is_here or cache_folder(name).exists())
 
 
@@ -122,10 +124,10 @@ def few_rows(name: str) -> Data:
     spec, rng = spec_of(name), np.random.default_rng(0)
     if name not in DATASETS:
         inputs, labels = load_data(name).train
-        rows = rng.integers(len(labels), size=_FEW_ROWS)
+        rows = rng.integers(len(labels), size=FEW_ROWS)
         return DataInMemory(Examples(inputs[rows], labels[rows]))
-    labels = np.minimum(rng.integers(10, size=_FEW_ROWS), 3)  # skewed, so that there is a lesson
-    inputs = rng.integers(256, size=(_FEW_ROWS, *spec.row_shape), dtype=np.uint8)
+    labels = np.minimum(rng.integers(10, size=FEW_ROWS), 3)  # skewed, so that there is a lesson
+    inputs = rng.integers(256, size=(FEW_ROWS, *spec.row_shape), dtype=np.uint8)
     if spec.row_type != "uint8":
         inputs = inputs / np.float32(255)
     labels = labels % len(spec.rows_per_class) if spec.has_classes else labels.astype(np.float32)
@@ -147,7 +149,7 @@ def slug(name: str) -> str:
 
 
 def _find_or_decode(name: str) -> Data:
-    source = _local_source(name)
+    source = local_source(name)
     if source and not source.exists():
         raise SaflError(
             f"SAFL_DATA_DIR is set, but {source} does not exist. Put the data set there, or "
@@ -190,7 +192,7 @@ def _is_whole(folder: Path, files: tuple[Any, ...]) -> bool:
     return True
 
 
-def _local_source(name: str) -> Path | None:
+def local_source(name: str) -> Path | None:
     path = name.partition("?")[0]
     if name in _EMBEDDED or is_own(name):
         return None

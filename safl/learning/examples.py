@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+PADDING = -100  # as torch marks a token that has no target
+
 
 class Examples(NamedTuple):
     inputs: NDArray[Any]  # images are bytes, by row, height, width and channel

@@ -21,6 +21,36 @@ _TEST_SHARE = 0.1  # of the training rows, if no other split has labels
 def read_images(name: str, source: Path | None) -> Splits:
     """`name` may end in options, as in "uoft-cs/cifar100?label=coarse_label&size=16"."""
     from datasets import Image
+
+    path, options, image, label, train, test = _load(name, source)
+    train, test = (rows.cast_column(image, Image(decode=False)) for rows in (train, test))
+    mode = common_mode(chain(train[image], test[image]))
+    size = (int(options["size"]),) * 2 if "size" in options else None
+    shape = (*(size or upright(train[0][image]).size[::-1]), len(mode))
+    if (needed := (len(train) + len(test)) * math.prod(shape)) > MAX_BYTES:
+        raise SaflError(
+            f"{path} would take {needed / 1e9:.0f} GB decoded, and the limit is "
+            f"{MAX_BYTES / 1e9:.0f}. Scale its images down, as in {path}?size=64."
+        )
+    decoded = [decode(rows[image], len(rows), mode, shape, bool(size)) for rows in (train, test)]
+    labels = [np.array(rows[label][:]) for rows in (train, test)]
+    if labels[0].dtype.kind != "i":  # names, which are numbered in order
+        classes = np.unique(np.concatenate(labels))
+        labels = [np.searchsorted(classes, names) for names in labels]
+    examples = [
+        Examples(images, numbers.astype(np.int64))
+        for (images, _), numbers in zip(decoded, labels, strict=True)
+    ]
+    return Splits(examples[0], examples[1], lossy=any(lossy for _, lossy in decoded))
+
+
+def columns_beside_images(name: str, source: Path | None) -> Any:
+    """Of the training rows, in their order."""
+    _, _, image, _, train, _ = _load(name, source)
+    return train.remove_columns(image).flatten_indices(keep_in_memory=True)
+
+
+def _load(name: str, source: Path | None) -> tuple[str, dict[str, str], str, str, Any, Any]:
     from flwr_datasets import FederatedDataset
 
     path, _, query = name.partition("?")
@@ -42,26 +72,7 @@ def read_images(name: str, source: Path | None) -> Splits:
         train, test = train.train_test_split(test_size=_TEST_SHARE, seed=0).values()
     if not _is_labelled(train, label):
         raise SaflError(f"Some of {path}'s training rows have no {label!r}.")
-
-    train, test = (rows.cast_column(image, Image(decode=False)) for rows in (train, test))
-    mode = common_mode(chain(train[image], test[image]))
-    size = (int(options["size"]),) * 2 if "size" in options else None
-    shape = (*(size or upright(train[0][image]).size[::-1]), len(mode))
-    if (needed := (len(train) + len(test)) * math.prod(shape)) > MAX_BYTES:
-        raise SaflError(
-            f"{path} would take {needed / 1e9:.0f} GB decoded, and the limit is "
-            f"{MAX_BYTES / 1e9:.0f}. Scale its images down, as in {path}?size=64."
-        )
-    decoded = [decode(rows[image], len(rows), mode, shape, bool(size)) for rows in (train, test)]
-    labels = [np.array(rows[label][:]) for rows in (train, test)]
-    if labels[0].dtype.kind != "i":  # names, which are numbered in order
-        classes = np.unique(np.concatenate(labels))
-        labels = [np.searchsorted(classes, names) for names in labels]
-    examples = [
-        Examples(images, numbers.astype(np.int64))
-        for (images, _), numbers in zip(decoded, labels, strict=True)
-    ]
-    return Splits(examples[0], examples[1], lossy=any(lossy for _, lossy in decoded))
+    return path, options, image, label, train, test
 
 
 def _columns(features: dict[str, Any], options: dict[str, str]) -> tuple[str, str]:

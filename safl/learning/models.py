@@ -145,6 +145,11 @@ def new_model(model: Any, spec: DatasetSpec, seed: int) -> nn.Module:
 
 def _check_targets(model: str, spec: DatasetSpec) -> None:
     classes = len(spec.rows_per_class)
+    if spec.vocabulary:
+        raise SaflError(
+            f"{spec.title} has several whole-number targets in a row, which are taken as a class "
+            "for each token. Give a model of your own, or one-hot and multi-hot targets as floats."
+        )
     if not {"linear": classes == 1, "svm": classes == 2}.get(model, classes > 1):
         targets = f"{classes} classes" if spec.has_classes else "quantities"
         raise SaflError(f"The {model} model cannot predict {spec.title}'s {targets}.")

@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from safl.errors import SaflError
 from safl.learning.data import Data, cache_folder, is_cached, slug
-from safl.learning.examples import Examples, Splits
+from safl.learning.examples import PADDING, Examples, Splits
 
-MAX_CLASSES = 100_000
+MAX_CLASSES = 1_000_000
 
 
 def own_data(name: str, train: Any, test: Any) -> str:
     """Returns a `dataset_name` for these rows. It changes whenever they do.
 
     Each split is `(inputs, targets)`, as arrays or tensors, or a torch Dataset of such pairs.
-    Whole-number targets are classes from 0; float ones are quantities to predict.
+    Whole-number targets are classes from 0, for each row or token. Float ones are quantities.
     """
     splits = Splits(_examples("train", train), _examples("test", test))
     layouts = [[(values.shape[1:], str(values.dtype)) for values in each] for each in splits[:2]]
@@ -64,13 +64,12 @@ def _inputs(split: str, values: NDArray[Any]) -> NDArray[Any]:
 def _targets(split: str, values: NDArray[Any]) -> NDArray[Any]:
     values = _numbers(f"{split}'s targets", values)
     values = values[:, 0] if values.shape[1:] == (1,) else values
-    if values.dtype == np.int64 and not (
-        values.ndim == 1 and values.min() >= 0 and values.max() < MAX_CLASSES
-    ):
+    classes = values[values != PADDING] if values.ndim > 1 else values
+    if values.dtype == np.int64 and not ((classes >= 0) & (classes < MAX_CLASSES)).all():
         raise SaflError(
-            f"Whole-number targets are classes from 0 to {MAX_CLASSES - 1:,}, one for each row, "
-            f"and {split}'s have the shape {values.shape} and run from {values.min()} to "
-            f"{values.max()}. Renumber them, or give quantities as floats."
+            f"Whole-number targets are classes from 0 to {MAX_CLASSES - 1:,}, with "
+            f"{PADDING} for padding, and {split}'s run from {classes.min()} to "
+            f"{classes.max()}. Renumber them, or give quantities as floats."
         )
     return values
 

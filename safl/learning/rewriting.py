@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from safl.learning.operations import DROPPING, name_of
-from safl.learning.tracing import known_graph
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -16,17 +15,6 @@ _CONVOLUTION = {"weight": None, "bias": None, "stride": 1, "padding": 0, "dilati
 _POOLING = {"kernel_size": None, "stride": None, "padding": 0, "dilation": 1}
 _POOLING |= {"ceil_mode": False, "return_indices": False}
 _RELUS, _POOLS = {"relu", "relu_"}, {"max_pool2d", "maxpool2d"}
-
-
-def faster(model: nn.Module) -> Forward:
-    """`model`'s forward pass with the same values and gradients, for a training loop of your own.
-
-    It follows the model's weights and mode, but no layer or hook that is added later. For a model
-    that safl does not know to be safe, it is the model itself.
-    """
-    graphs = {training: known_graph(model, training) for training in (True, False)}
-    passes = {mode: rewritten(graph, model) for mode, graph in graphs.items() if graph is not None}
-    return (lambda inputs: passes[model.training](inputs)) if len(passes) == 2 else model
 
 
 def rewritten(graph: fx.Graph, model: nn.Module, fusing: bool = True) -> Forward:

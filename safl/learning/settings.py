@@ -5,11 +5,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from safl.errors import SaflError
 from safl.fleet.settings import Population
 from safl.learning import catalog
 from safl.learning.catalog import CIFAR10, DatasetSpec, defaults_of
 from safl.learning.data import spec_of
-from safl.settings import Fraction, Seed, choice, is_own
+from safl.learning.partition import clients_in
+from safl.settings import Fraction, Seed, choice, is_own, kebab
 
 
 class DataSettings(Population):
@@ -18,6 +20,9 @@ class DataSettings(Population):
     )
     data_distribution: Literal["iid", "dirichlet", "gaussian"] = Field(
         "iid", description="`iid`, `dirichlet` or `gaussian`"
+    )
+    partition: Any = Field(
+        None, description="in its place, a flwr-datasets partitioner or a client id for each row"
     )
     dirichlet_alpha: float = Field(0.5, gt=0, description="smaller gives more skewed labels")
     slow_only_labels: int = Field(
@@ -43,7 +48,13 @@ class DataSettings(Population):
 
     @model_validator(mode="after")
     def _has_enough_rows(self) -> Self:
-        if self.dataset_name in catalog.DATASETS:  # another's rows are known once it is loaded
+        if self.partition:
+            if (clients := clients_in(self.partition)) != self.num_clients:
+                raise SaflError(
+                    f"The partition has {clients} clients, and num-clients or the fleet file has "
+                    f"{self.num_clients}. Make them agree."
+                )
+        elif self.dataset_name in catalog.DATASETS:  # another's rows are known once it is loaded
             self.dataset.check_clients(self.num_clients)
         return self
 
@@ -92,6 +103,15 @@ class TrainingSettings(DataSettings):
         if self.local_steps:
             return self.local_steps * self.batch_size
         return self.local_epochs * (1 - self.held_out_share) * self.dataset.rows / self.num_clients
+
+    @field_validator("local_training", "transform", mode="before")
+    @classmethod
+    def _is_a_function(cls, value: Any, info: Any) -> Any:
+        if not (value is None or is_own(value)):
+            raise SaflError(
+                f"{kebab(info.field_name)} must be a function or module:name, not {value!r:.60}."
+            )
+        return value
 
     @field_validator("model", mode="before")
     @classmethod

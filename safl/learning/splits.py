@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from safl.errors import SaflError
 from safl.learning.catalog import DatasetSpec
 from safl.learning.data import Data
+from safl.learning.partition import Rows as Rows
+from safl.learning.partition import dealt_rows
 from safl.learning.settings import DataSettings
 from safl.seeds import keyed_rng
 
-Rows = NDArray[np.intp]
-
 MAX_ATTEMPTS = 5000
+# If so many attempts have each left so many clients short, the others would fail too.
+_TELLING_ATTEMPTS, _HOPELESSLY_MANY = 100, 12
 _GAUSSIAN_SPREAD = 0.3
 _FEWEST_GAUSSIAN_ROWS = 20
 
@@ -30,7 +32,8 @@ def dirichlet_rows(
 ) -> list[Rows]:
     """AFL-Sim's label-skewed split: each class is dealt out in Dirichlet(alpha) proportions.
 
-    All classes are dealt again until every client has `min_rows`.
+    All classes are dealt again until every client has `min_rows`. If that is hopeless, as with a
+    small alpha and many clients, the small shards are filled up from the large ones.
     """
     if num_clients * min_rows > len(labels):
         raise SaflError(
@@ -39,22 +42,33 @@ def dirichlet_rows(
         )
     rng = np.random.default_rng(seed)
     classes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-    for _ in range(MAX_ATTEMPTS):
+    fewest_short = num_clients
+    for attempt in range(MAX_ATTEMPTS):
         dealt = []
         for rows in classes:
             shuffled = rng.permutation(rows)
             cuts = (np.cumsum(rng.dirichlet([alpha] * num_clients)) * len(rows)).astype(int)[:-1]
             dealt.append((shuffled, np.diff(cuts, prepend=0, append=len(rows))))
-        sizes = np.sum([counts for _, counts in dealt], axis=0)
-        if sizes.min() >= min_rows:
-            owners = np.concatenate([np.repeat(range(num_clients), counts) for _, counts in dealt])
-            every_row = np.concatenate([shuffled for shuffled, _ in dealt])
-            return np.split(every_row[np.argsort(owners, kind="stable")], np.cumsum(sizes)[:-1])
-    raise SaflError(
-        f"In {MAX_ATTEMPTS:,} attempts, no Dirichlet split at alpha {alpha} gave each of "
-        f"{num_clients} clients {min_rows} rows (a batch). Use a larger alpha, fewer clients or "
-        "a smaller batch."
-    )
+        counts = np.array([counts for _, counts in dealt])
+        fewest_short = min(fewest_short, int((counts.sum(0) < min_rows).sum()))
+        if not fewest_short or (attempt >= _TELLING_ATTEMPTS and fewest_short >= _HOPELESSLY_MANY):
+            break
+    _fill_up(counts, min_rows)
+    owners = np.concatenate([np.repeat(range(num_clients), each) for each in counts])
+    every_row = np.concatenate([shuffled for shuffled, _ in dealt])
+    return np.split(every_row[np.argsort(owners, kind="stable")], np.cumsum(counts.sum(0))[:-1])
+
+
+def _fill_up(counts: NDArray[Any], min_rows: int) -> None:
+    """`counts` is by class and client. A client gets more of its main class, to keep the skew."""
+    sizes = counts.sum(0)
+    for client in np.flatnonzero(sizes < min_rows):
+        while (lacking := min_rows - sizes[client]) > 0:
+            spare = np.minimum(counts, np.maximum(sizes - min_rows, 0))
+            label = np.lexsort([spare.max(1), counts[:, client], spare.any(1)])[-1]
+            moved = min(lacking, spare[label, giver := spare[label].argmax()])
+            counts[label, [giver, client]] += -moved, moved
+            sizes[[giver, client]] += -moved, moved
 
 
 def gaussian_rows(spec: DatasetSpec, num_clients: int, batch_size: int, seed: int) -> list[Rows]:
@@ -88,6 +102,7 @@ class _Split(NamedTuple):
     held_out_share: float
     slow_only_labels: int
     number_slow: int
+    partition: str | None
 
 
 def shards(settings: DataSettings, data: Data | None = None) -> list[Shard]:
@@ -95,7 +110,15 @@ def shards(settings: DataSettings, data: Data | None = None) -> list[Shard]:
     split = _Split(*(getattr(settings, name) for name in _Split._fields))
     split = split if split.slow_only_labels else split._replace(number_slow=0)
     seed = settings.seed if settings.split_seed is None else settings.split_seed
+    if settings.partition:
+        return _own_shards(settings.dataset_name, split, seed)
     return _shards(settings.dataset, data, split, seed)
+
+
+@lru_cache(maxsize=32)
+def _own_shards(dataset_name: str, split: _Split, seed: int) -> list[Shard]:
+    parts = dealt_rows(str(split.partition), dataset_name)
+    return [_hold_out(rows, split.held_out_share, seed, n) for n, rows in enumerate(parts)]
 
 
 @lru_cache(maxsize=32)

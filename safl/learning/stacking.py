@@ -56,6 +56,8 @@ class Stacker:
         self.size = self._largest_stack()
 
     def train(self, lessons: list[Lesson]) -> list[Trained]:
+        if self._width < self._learner.settings.batch_size and any(x.steps for x in lessons):
+            return self._learner.train(lessons)  # drawn batches are wider than any shard
         plans = list(map(self._learner.batches, lessons))
         # Padding would enter BatchNorm's statistics, so there only equal plans stack.
         exact = self._learner.network.normalises_batches
@@ -73,7 +75,7 @@ class Stacker:
 
     def _largest_stack(self) -> int:
         learner, settings = self._learner, self._learner.settings
-        if not learner.network.can_stack:
+        if not learner.network.can_stack or settings.transform or settings.local_training:
             return 1
         weights = sum(tensor.numel() for tensor in learner.state.values())
         if learner.device.type != "cpu":

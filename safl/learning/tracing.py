@@ -18,7 +18,7 @@ from safl.learning.transparency import is_transparent
 from safl.own_code.reach import Reach, is_tensor, tensor_hooks
 from safl.own_code.snapshot import Snapshot
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _UnknownError(Exception):
@@ -44,8 +44,8 @@ def known_graph(model: nn.Module, training: bool) -> fx.Graph | None:
 
 
 def _has_hooks(model: nn.Module) -> bool:
-    everywhere = (getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)
-    on_layers = (getattr(layer, kind) for layer in model.modules() for kind in _HOOKS)
+    everywhere = (getattr(nn.modules.module, f"_global{kind}") for kind in HOOKS)
+    on_layers = (getattr(layer, kind) for layer in model.modules() for kind in HOOKS)
     is_patched = any("forward" in vars(layer) for layer in model.modules())
     return is_patched or any((*everywhere, *on_layers, *map(tensor_hooks, model.parameters())))
 

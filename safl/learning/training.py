@@ -21,6 +21,7 @@ from safl.learning.models import new_model
 from safl.learning.network import Network, exactly
 from safl.learning.settings import TrainingSettings
 from safl.learning.splits import Rows
+from safl.own_code.snapshot import Snapshot
 
 _EVALUATION_ROWS, _EVALUATION_VALUES = 200, 150_000  # a batch has at least so many of both
 _GPU_BATCH_FACTOR = 5
@@ -34,6 +35,8 @@ class Lesson(NamedTuple):
     rng: np.random.Generator | None  # needed only if rows are shuffled or drawn
     learning_rate: float
     proximal_mu: float = 0.0
+    steps: int | None = None  # in place of epochs
+    transform_rng: np.random.Generator | None = None
 
 
 class Trained(NamedTuple):
@@ -58,7 +61,7 @@ class Scores(NamedTuple):
 
 
 def initial_arrays(settings: TrainingSettings) -> ArrayRecord:
-    return _arrays_of(model_of(settings))
+    return arrays_of(model_of(settings))
 
 
 def model_of(settings: TrainingSettings) -> nn.Module:
@@ -84,6 +87,8 @@ class Learner:
         model = model_of(settings).to(self.device)
         self._takes_raw_pixels = getattr(model, "takes_raw_pixels", False)
         self.network = Network(model, self._spec, *self._sample(), fusing)
+        self._transform = settings.resolved(settings.transform)
+        self._own_code = Snapshot([self._transform, settings.resolved(settings.local_training)])
         self.state = self.network.module.state_dict()
 
     def train(self, lessons: list[Lesson]) -> list[Trained]:
@@ -101,11 +106,11 @@ class Learner:
                 network.is_known and self.device.type == "cpu",
             )
             for batch in batches:
-                inputs, labels = self.tensors(batch)
+                inputs, labels = self.training_batch(batch, lesson)
                 loss = network.loss(network(inputs), labels).mean()
                 descent.step(loss)
                 losses.append(loss.detach())
-            arrays = _arrays_of(network.module)
+            arrays = arrays_of(network.module)
         mean = np.average(torch.stack(losses).tolist(), weights=list(map(len, batches)))
         return Trained(arrays, float(mean))
 
@@ -123,8 +128,8 @@ class Learner:
 
     def batches(self, lesson: Lesson) -> list[Rows]:
         settings, rows, rng = self.settings, lesson.rows, lesson.rng
-        if rng and settings.local_steps:
-            return list(rng.choice(rows, (settings.local_steps, settings.batch_size)))
+        if rng and (steps := lesson.steps or settings.local_steps):
+            return list(rng.choice(rows, (steps, settings.batch_size)))
         if rng and settings.shuffle:
             orders = (rng.permutation(rows) for _ in range(settings.local_epochs))
             return [batch for order in orders for batch in self._epoch(order)]
@@ -134,6 +139,26 @@ class Learner:
         """`rows` may have any shape, which the inputs and labels then begin with."""
         inputs, labels = (_take(values, rows) for values in self._examples[split])
         return self._as_input(inputs), labels
+
+    def training_batch(self, rows: Rows, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        inputs, labels = self.tensors(rows)
+        if not self._transform:
+            return inputs, labels
+        changed = self._transform(inputs.contiguous(), lesson.transform_rng)
+        if isinstance(changed, np.ndarray):
+            changed = torch.from_numpy(changed.copy())
+        if not (isinstance(changed, Tensor) and changed.shape[:1] == inputs.shape[:1]):
+            found = getattr(changed, "shape", type(changed).__name__)
+            raise SaflError(f"transform must return the batch's {len(rows)} inputs, not {found}.")
+        return changed.to(inputs), labels
+
+    @contextmanager
+    def lent(self, arrays: ArrayRecord) -> Iterator[nn.Module]:
+        """The model itself with these weights, for a user's loop."""
+        with self._network_with(arrays, training=True) as network:
+            if network.watched:
+                vars(network.module)["forward"] = network.watched
+            yield network.module
 
     def _evaluation_rows(self) -> int:
         """A larger batch is faster, but may change what a model or its loss gives."""
@@ -182,7 +207,7 @@ class Learner:
     @contextmanager
     def _network_with(self, arrays: ArrayRecord, training: bool) -> Iterator[Network]:
         state = {name: torch.from_numpy(values_of(each).copy()) for name, each in arrays.items()}
-        with self.network.borrowed, exactly(self.device):
+        with self.network.borrowed, self._own_code, exactly(self.device):
             self.network.module.load_state_dict(state)
             self.network.module.train(training)
             yield self.network
@@ -207,15 +232,15 @@ def _by_row(values: Tensor, rows: int) -> Tensor:
     return values.reshape(rows, -1).mean(1) if values.ndim else values.expand(rows)
 
 
-def _arrays_of(model: nn.Module) -> ArrayRecord:
-    return as_record((name, _values(name, each)) for name, each in model.state_dict().items())
+def arrays_of(model: nn.Module) -> ArrayRecord:
+    return as_record((name, as_numpy(name, each)) for name, each in model.state_dict().items())
 
 
-def _values(name: str, tensor: Any) -> NDArray[Any]:
+def as_numpy(name: str, tensor: Any) -> NDArray[Any]:
     if not isinstance(tensor, Tensor) or tensor.is_sparse or tensor.is_quantized:
         raise SaflError(
-            f"Flower sends only dense arrays, and {name!r} in the model's state_dict is none. "
-            "Make it one, or a buffer with persistent=False."
+            f"Flower sends only dense arrays, and {name!r} is none. Make it one or, in a model, "
+            "a buffer with persistent=False."
         )
     # NumPy has no bfloat16, and float32 holds each of its values.
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from safl.experiments.assembly import OnRound, Work
+from safl.experiments.assembly import OnRound, Work, play_apart
 from safl.experiments.experiment import Experiment
 from safl.experiments.unused import refuse_unused
 from safl.learning.data import load_data
@@ -32,6 +32,8 @@ def run(
     refuse_unused([experiment])
     check(experiment, ray_address)
     check_device(experiment.device if experiment.train else "cpu")
+    if experiment.train and (experiment.local_training or experiment.transform):
+        play_apart(Work(experiment.replace(num_server_rounds=2)))  # which tries that code
     data = load_data(experiment.dataset_name) if experiment.train else None
     folder = None if out is None else Path(out).resolve()
     with ExitStack() as stack:

@@ -28,7 +28,7 @@ def dump(value: Any, file: BinaryIO) -> None:
     np.savez(file, *(np.frombuffer(blob, np.uint8) for blob in [*blobs, tree]))
 
 
-def load(path: Path) -> Any:
+def load(path: Path | BinaryIO) -> Any:
     with np.load(path) as archive:
         *blobs, tree = (archive[f"arr_{index}"].tobytes() for index in range(len(archive.files)))
     return _decode(json.loads(tree), blobs)

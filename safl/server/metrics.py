@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from safl.records import held_in, records_in
-from safl.server.replies import metric_in, only, records_of
+from safl.server.replies import EXTRAS_RECORD, extras_of, metric_in, only, records_of
 
 log = getLogger("flwr")
 
@@ -100,4 +100,6 @@ def _rebuild(reply: Message, names: list[str], left_out: set[str]) -> None:
     kept = {name: v for name, v in only(reply, MetricRecord).items() if name not in left_out}
     records: list[Any] = [MetricRecord(kept), *records_of(reply, ArrayRecord).values()]
     configs: dict[str, Any] = records_of(reply, ConfigRecord)
+    if extras := extras_of(reply):
+        configs[EXTRAS_RECORD] = extras
     reply.content = RecordDict(configs | dict(zip(names, records, strict=False)))

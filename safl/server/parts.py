@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 
 from safl.server.ledger import Task
 from safl.server.options import Options
-from safl.server.replies import Fault, find_array_fault, find_fault, records_of
+from safl.server.replies import Fault, extras_of, find_array_fault, find_fault, records_of
 from safl.server.roster import View
 
 
@@ -94,6 +94,8 @@ class Merge(Part):
     def find_fault(self, reply: Message, model: ArrayRecord) -> Fault | None:
         """Why a training reply must not be used, if there is a reason."""
         fault = find_fault(reply, self.options.weighted_by_key)
+        if not fault and (extras := extras_of(reply)):
+            fault = find_array_fault([extras], ArrayRecord())
         return fault or find_array_fault(list(records_of(reply, ArrayRecord).values()), model)
 
     def most_held(self, model: ArrayRecord) -> int | None:

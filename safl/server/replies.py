@@ -14,6 +14,9 @@ from safl.fleet.emulation import CRASH
 from safl.flower_internals import ErrorCode
 from safl.records import held_in, records_in
 
+EXTRAS_RECORD = "safl.extras"
+"""The record of arrays that travel beside the model, either way."""
+
 _OUTCOME_OF_ERROR = {ErrorCode.NODE_UNAVAILABLE: "node_left", CRASH[0]: "crashed"}
 
 _LEGACY_CLIENT = (
@@ -29,15 +32,21 @@ class Fault(NamedTuple):
 
 def records_of[Record](reply: Message, kind: type[Record]) -> dict[str, Record]:
     """As `content.array_records` and its like, which rebuild a checked dict on every use."""
-    return {name: record for name, record in records_in(reply).items() if type(record) is kind}
+    records = records_in(reply).items()
+    return {name: each for name, each in records if type(each) is kind and name != EXTRAS_RECORD}
 
 
 def only[Record](reply: Message, kind: type[Record]) -> Record:
     """The one record of this kind in a usable reply, under whatever name the app gave it."""
-    for record in records_in(reply).values():
-        if type(record) is kind:
+    for name, record in records_in(reply).items():
+        if type(record) is kind and name != EXTRAS_RECORD:
             return record
     raise KeyError(kind)
+
+
+def extras_of(reply: Message) -> ArrayRecord | None:
+    found = records_in(reply).get(EXTRAS_RECORD)
+    return found if type(found) is ArrayRecord else None
 
 
 def metric_in(reply: Message, name: str) -> float:

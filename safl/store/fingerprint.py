@@ -115,6 +115,9 @@ def _own_text(experiment: Experiment) -> dict[str, str]:
         found["model"] = digest(maker := experiment.resolved(experiment.model))
         with Snapshot(maker):
             found["model as built"] = digest(model_of(experiment))
+    for name in ("local_training", "transform") if experiment.train else ():
+        if code := getattr(experiment, name):
+            found[name] = digest(experiment.resolved(code))
     return found
 
 

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from safl.errors import SaflError
 from safl.server.parts import Dispatch, Trigger
-from safl.server.replies import metric_in, only, sent_round
+from safl.server.replies import extras_of, metric_in, only, sent_round
 from safl.strategies.averaging import weighted_mean
 from safl.strategies.buffers import Stepping
 from safl.strategies.dispatches import replacements, sample_of_free
@@ -37,6 +37,12 @@ class Update:
     _layout: Layout
     _trained: ArrayRecord
     _base: ArrayRecord
+    _extras: ArrayRecord | None = None
+
+    @property
+    def extras(self) -> dict[str, Vector]:
+        """The arrays that the client sent beside its model."""
+        return {name: array.numpy() for name, array in (self._extras or {}).items()}
 
     @property
     def model(self) -> Vector:
@@ -152,6 +158,7 @@ class UpdateRule(Strategy, Dispatch, Trigger, Stepping):
             _layout=layout,
             _trained=only(reply, ArrayRecord),
             _base=self.roster.models[sent],
+            _extras=extras_of(reply),
         )
 
 

@@ -15,7 +15,15 @@ from flwr.serverapp.strategy import FedAvgM, QFedAvg
 
 from safl.errors import SaflError
 from safl.server.parts import Dispatch, Trigger
-from safl.server.replies import Fault, find_array_fault, metric_in, only, records_of, sent_round
+from safl.server.replies import (
+    EXTRAS_RECORD,
+    Fault,
+    find_array_fault,
+    metric_in,
+    only,
+    records_of,
+    sent_round,
+)
 from safl.strategies import stock
 from safl.strategies.averaging import cast_like, weighted_mean
 from safl.strategies.buffers import Stepping
@@ -58,6 +66,10 @@ class SemiAsync(Strategy, Stepping):
             raise SaflError("The trigger says when a round ends. Leave out semiasync_deg.")
         if dispatch and type(dispatch).orders is not Dispatch.orders:
             raise SaflError("The wrapped strategy builds the messages, so orders would go unused.")
+        if type(self).to_clients is not Strategy.to_clients:
+            raise SaflError(
+                "The wrapped strategy builds the messages, so to_clients would go unused."
+            )
         trigger = trigger or AtLeast(checked_degree(semiasync_deg), last_waits=True)
         shared = {name: getattr(strategy, name) for name in SHARED_SETTINGS}
         super().__init__(dispatch or EachRound(), trigger, self, **schedule, **shared)
@@ -115,6 +127,7 @@ class SemiAsync(Strategy, Stepping):
         like = self.roster.models[server_round] if self.rebase else models[0]
         order, buffers = list(like), self._buffers_of(like, server_round)
         for reply, model, weight in zip(valid, models, weights, strict=True):
+            reply.content.pop(EXTRAS_RECORD, None)  # Flower's strategies take one ArrayRecord
             (record_name,) = records_of(reply, ArrayRecord)
             stepped = {name: model[name] for name in order if name not in buffers}
             reply.content[record_name] = self._rebased(stepped, reply, server_round)

@@ -5,7 +5,16 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+import numpy as np
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
@@ -13,6 +22,7 @@ from safl.records import held_in, instruction, record
 from safl.server.loop import EvaluateFn, ServerLoop, ShouldStop
 from safl.server.options import MAX_ROUNDS, Options
 from safl.server.parts import Dispatch, Merge, Parts, Trigger
+from safl.server.replies import EXTRAS_RECORD
 from safl.server.roster import Roster
 from safl.server.tables import SemiAsyncResult
 from safl.strategies.sampling import sample, sample_size
@@ -119,15 +129,22 @@ class Strategy(Options):
                 "plain mean. Wrap Flower's FedAvg, or clip and add noise in a ClientApp's mod."
             )
         self.roster.refresh(grid)
+        told, extras = _config_and_arrays(self.to_clients(server_round))
         for order in dispatch.orders(server_round, dispatch.nodes_to_train(server_round, grid)):
-            own = held_in(ConfigRecord({**order.config})) if order.config else {}  # checked
+            own = told | held_in(ConfigRecord({**order.config})) if order.config else {**told}
             own["server-round"] = server_round
             if dispatch.asynchronous:  # tells a round's tasks apart
                 own["dispatch"] = self.roster.tasks_sent
             model = arrays if order.model is None else order.model
             content, group = self._content(model, config, own), order.model_round or server_round
+            if extras:
+                content[EXTRAS_RECORD] = extras
             messages += _messages(MessageType.TRAIN, content, order.nodes, group)
         return messages
+
+    def to_clients(self, server_round: int) -> Mapping[str, Any]:
+        """Its numbers and strings join each training config, and its arrays go beside the model."""
+        return {}
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -183,6 +200,21 @@ class Strategy(Options):
                 )
         if self.parts.dispatch.asynchronous and isinstance(self.parts.trigger, All):
             raise SaflError("Work that is sent at once is never all done. Use another trigger.")
+
+
+def _config_and_arrays(given: Mapping[str, Any]) -> tuple[dict[str, Any], ArrayRecord | None]:
+    if not given:
+        return {}, None
+    try:
+        arrays = {name: Array(np.asarray(v)) for name, v in given.items() if getattr(v, "ndim", 0)}
+        plain = {
+            n: getattr(v, "item", lambda v=v: v)() for n, v in given.items() if n not in arrays
+        }
+        return held_in(ConfigRecord(plain)), ArrayRecord(arrays)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise SaflError(
+            f"to_clients must return a dict of numbers, strings and arrays: {error}"
+        ) from None
 
 
 def _messages(kind: str, content: RecordDict, nodes: Sequence[int], group: int) -> list[Message]:

@@ -187,7 +187,7 @@ def test_on_round_gets_each_row_and_should_stop_ends_the_run_as_in_flower():
         grid_of([1, 1]),
         model(0),
         9,
-        should_stop=lambda number, result: result.evaluate_metrics_clientapp[number]["loss"] == 3,
+        should_stop=lambda number, result: 3 in result.evaluate_metrics_clientapp[number].values(),
     )
     assert result.stop_reason == "should_stop"
     assert [(row["round"], row["loss"], row["step_size"]) for row in rows] == [
