@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "words", nargs="*", metavar="[FILE.yaml] key=value", help="see docs/settings.md"
     )
-    run.add_argument("--out", type=Path, required=True, help="folder for the tables and the model")
+    run.add_argument("--out", type=Path, help="folder for the tables and the model (in safl-runs)")
     run.add_argument("--overwrite", action="store_true", help="replace a run in that folder")
     run.add_argument("--ray-address", help="HOST:PORT of an existing Ray cluster")
 
@@ -85,8 +85,9 @@ def _run(parsed: argparse.Namespace) -> None:
 
     sys.path.append(str(Path.cwd()))  # for the user's own modules
     experiment = experiment_from(parsed.words)
+    parsed.out = parsed.out or Path("safl-runs", f"run-{experiment.digest()}")
     rounds = math.ceil(expected_tasks(experiment) / experiment.degree)
-    with progress("Running", min(rounds, experiment.num_server_rounds), delay=1) as bar:
+    with progress("Running", min(rounds, experiment.likely_rounds), delay=1) as bar:
         options = {"overwrite": parsed.overwrite, "ray_address": parsed.ray_address}
         result = run(
             experiment, out=parsed.out, on_round=lambda _: bar.update(bar.n < bar.total), **options

@@ -36,16 +36,11 @@ def test_partitions_are_disjoint_and_cover_all(alpha):
     assert min(map(len, parts)) >= 32
 
 
-@pytest.mark.parametrize(
-    ("clients", "minimum", "message"),
-    [
-        (50, 32, "200 rows cannot give 50 clients 32"),
-        (50, 3, "5,000 attempts.*0.01.*50 .*larger alpha"),
-    ],
-)
-def test_an_impossible_split_says_why(clients, minimum, message):
-    with pytest.raises(safl.SaflError, match=message):
-        rows_of(safl.DirichletPartitioner(clients, "label", 0.01, minimum), [0, 1] * 100)
+def test_an_impossible_split_says_why_and_an_unlikely_one_is_filled_up():
+    with pytest.raises(safl.SaflError, match="200 rows cannot give 50 clients 32"):
+        rows_of(safl.DirichletPartitioner(50, "label", 0.01, 32), [0, 1] * 100)
+    parts = rows_of(safl.DirichletPartitioner(50, "label", 0.01, 4), [0, 1] * 100)
+    assert list(map(len, parts)) == [4] * 50
 
 
 @pytest.mark.parametrize("split", ["iid", "dirichlet"])

@@ -14,8 +14,11 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
+from safl.apps import hosting
+from safl.apps.project import Project
 from safl.arrays import values_of
 from safl.errors import SaflError
+from safl.experiments.app_strategy import play_app
 from safl.experiments.experiment import Experiment
 from safl.fleet import Fleet
 from safl.fleet.speeds import Workload, fleet_for
@@ -36,6 +39,8 @@ from safl.virtual.grid import VirtualGrid
 
 OnRound = Callable[[Row], object]
 
+# There, crashes and timeouts are what the settings ask for.
+_QUIET_ON_THE_VIRTUAL_CLOCK = logging.WARNING, ("crashed", "timeout")
 _BAD_LUCK = 1e-12  # the chance in a round that emulated faults look like a broken fleet
 
 
@@ -91,7 +96,7 @@ def build_strategy(work: Work) -> Strategy:
 
         strategy.buffers |= buffer_names(experiment)
     strategy.on_round = work.on_round
-    if not experiment.is_built_in and experiment.runtime == "virtual":
+    if (experiment.app or not experiment.is_built_in) and experiment.runtime == "virtual":
         # It may draw from the global generators, and must draw the same after a resume.
         strategy.before_round = lambda number: seed_global_generators(experiment.seed, number)
     if experiment.runtime == "virtual" and not work.data:  # Flower's mean of nothing is slow
@@ -106,8 +111,9 @@ def build_strategy(work: Work) -> Strategy:
 def build_fleet(experiment: Experiment, data: Data | None) -> Fleet:
     sizes = np.array([len(shard.train) for shard in shards(experiment, data)])
     lengths = experiment.local_epochs, experiment.local_steps, experiment.batch_size
-    # Only a user's own training sends anything but the model.
-    payload = None if experiment.local_training else partial(_bytes_sent, experiment)
+    # Only a user's own client sends anything but the model.
+    is_own = experiment.local_training or experiment.app
+    payload = None if is_own else partial(_bytes_sent, experiment)
     return fleet_for(experiment, Workload(sizes, *lengths, payload))
 
 
@@ -147,8 +153,7 @@ def play(
         return metrics
 
     strategy = build_strategy(work)
-    # On the virtual clock, crashes and timeouts are what the settings ask for.
-    quiet: Any = (logging.WARNING, ("crashed", "timeout")) if clock.is_virtual else (logging.INFO,)
+    quiet: Any = _QUIET_ON_THE_VIRTUAL_CLOCK if clock.is_virtual else (logging.INFO,)
     with flower_log(*quiet):
         rounds = experiment.num_server_rounds
         return strategy.start(grid, arrays, rounds, experiment.timeout, config, config, evaluate)
@@ -156,6 +161,8 @@ def play(
 
 def play_virtually(work: Work, workers: int = 1) -> SemiAsyncResult:
     experiment = work.experiment
+    if experiment.app:
+        return _play_app(work, workers) if work.data else _rehearse_app(experiment)
     if work.data:
         return _play_from(first_model(experiment), work, workers)
     if experiment.train and not experiment.is_built_in:
@@ -182,16 +189,40 @@ def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult
             helper_pool(workers).submit(_load_training)
     clients = build_clients(experiment, data)
     workers = workers if clients.stack_size == 1 else 1
-    grid = VirtualGrid(
-        clients.app(),
+    grid = _virtual_grid(clients.app(), work, workers)
+    with seeded(experiment.seed):
+        return play(work, grid, arrays, test=partial(clients.test, workers=workers))
+
+
+def _play_app(work: Work, workers: int) -> SemiAsyncResult:
+    experiment, project = work.experiment, Project(Path(str(work.experiment.app)))
+    clients = hosting.Clients(project, experiment.seed)
+    config = project.run_config(experiment.app_config)
+    grid = _virtual_grid(clients, work, workers, run_config=config)
+    with flower_log(*_QUIET_ON_THE_VIRTUAL_CLOCK):
+        play = partial(play_app, experiment, build_strategy(work), grid)
+        return hosting.host(clients, grid, config, play)
+
+
+def _rehearse_app(experiment: Experiment) -> SemiAsyncResult:
+    """With none of its code, and so with no strategy of the user's, which may need its model."""
+    name = experiment.name if experiment.is_built_in else "FedBuff"
+    plain = experiment.replace(name=name, num_server_rounds=experiment.likely_rounds)
+    plain = plain if experiment.is_built_in else plain.replace(strategy_options=None)
+    return _play_from(_stand_in_model(plain), Work(plain), 1)
+
+
+def _virtual_grid(app: Any, work: Work, workers: int, **more: Any) -> VirtualGrid:
+    experiment = work.experiment
+    return VirtualGrid(
+        app,
         experiment.num_clients,
-        build_fleet(experiment, data),
+        build_fleet(experiment, work.data),
         node_poll_seconds=experiment.node_poll_seconds,
         seed=experiment.seed,
         workers=workers,
+        **more,
     )
-    with seeded(experiment.seed):
-        return play(work, grid, arrays, test=partial(clients.test, workers=workers))
 
 
 def _load_training() -> None:

@@ -20,6 +20,7 @@ from safl.virtual.execution import isolated
 
 _CLIENTS_ASKED = 100
 _CIFAR10_INPUTS = 3072
+_SIZE_OF_AN_APPS_TASK = 10_000  # it is unknown, and workers cost a small app little
 _EVALUATION_COST = 1 / 3  # of an example, beside training on it
 _SECONDS_PER_UNTRAINED_TASK = 2e-4
 
@@ -47,7 +48,7 @@ class Missing:
         for each, schedule in zip(self.experiments, schedules, strict=True):
             if schedule and each.runtime != "virtual":
                 waiting += schedule.rounds["time"].max()
-            elif each.train:
+            elif each.train and not each.app:
                 kind = each.dataset_name, each.model, each.batch_size, each.device
                 speeds[kind] = speeds.get(kind) or _seconds_per_example(each)
                 computing += speeds[kind] * examples(each, schedule)
@@ -78,6 +79,8 @@ def task_size(experiment: Experiment) -> float:
     """Roughly, in examples of the built-in CNN on CIFAR-10."""
     if not experiment.train:
         return 0.0
+    if experiment.app:
+        return _SIZE_OF_AN_APPS_TASK
     inputs = max(1, math.prod(experiment.dataset.row_shape) / _CIFAR10_INPUTS)
     weights = max(1, model_bytes(experiment) / CNN_BYTES) if experiment.model else 1
     return experiment.examples_per_task * inputs * weights
@@ -86,7 +89,7 @@ def task_size(experiment: Experiment) -> float:
 def expected_tasks(experiment: Experiment) -> float:
     clients = experiment.num_clients
     per_round = experiment.strategy.tasks_per_round(experiment.degree, at_work(experiment), clients)
-    tasks = float(experiment.num_server_rounds * per_round)
+    tasks = float(experiment.likely_rounds * per_round)
     if experiment.max_seconds is None:
         return tasks
     latency = build_fleet(experiment, None).latency

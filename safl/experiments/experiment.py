@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -15,9 +16,10 @@ from pydantic import (
 )
 
 from safl import own_code
+from safl.apps.project import Project
 from safl.errors import SaflError, unknown
 from safl.fleet.settings import USUAL_TIMEOUT, FleetSettings
-from safl.learning.catalog import canonical_name, defaults_of
+from safl.learning.catalog import APP, canonical_name, defaults_of, is_app
 from safl.learning.partition import clients_in, deal
 from safl.learning.settings import TrainingSettings
 from safl.server.options import MAX_ROUNDS
@@ -36,19 +38,23 @@ _STALENESS_VALUES_PER_CLIENT = 100
 
 
 def _rounds_of_a_run(known: dict[str, Any]) -> int:
-    is_timed = known["max_seconds"] is not None
-    return MAX_ROUNDS if is_timed else defaults_of(known["dataset_name"]).num_rounds
+    is_open = known["max_seconds"] is not None or known["app"]
+    return MAX_ROUNDS if is_open else defaults_of(known["dataset_name"]).num_rounds
 
 
 class Experiment(FleetSettings, StrategySettings, TrainingSettings):
     """One run's settings: those of each layer, and the run's own. docs/settings.md lists them."""
 
+    app: str | None = Field(None, description="the folder of a Flower app to run; see own-app.md")
+    app_config: dict[str, bool | int | float | str] | None = Field(
+        None, description="changes to that app's run config, such as `{learning-rate: 0.1}`"
+    )
     num_server_rounds: int = Field(
         default_factory=_rounds_of_a_run,
         ge=1,
         le=MAX_ROUNDS,
-        description="by default as many as fit in `max-seconds`, or else the data set's: 50 for "
-        "CIFAR-10 and 25 for MNIST",
+        description="by default as many as fit in `max-seconds`, or else an app's own or the "
+        "data set's: 50 for CIFAR-10 and 25 for MNIST",
     )
     evaluation_seconds: Seconds = Field(0.0, description="the server's pause for an evaluation")
     runtime: Literal["virtual", "ray", "flwr-ray", "supernodes"] = Field(
@@ -57,7 +63,9 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
 
     def __init__(self, **settings: Any) -> None:
         given = by_field_name(settings.items())
-        defaults = _defaults_of_strategy(given["name"]) if "name" in given else {}
+        defaults = _defaults_of_strategy(given["name"]) if given.get("name") else {}
+        if given.get("app") is not None:
+            defaults |= _defaults_of_app(given)
         if given.get("partition") is not None:
             dataset = canonical_name(str(given.get("dataset_name", PLAIN_DEFAULTS["dataset-name"])))
             given["partition"] = deal(given["partition"], dataset)
@@ -137,6 +145,13 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
         functions = filter(callable, [self.staleness_decay])
         return [*map(self.resolved, self.own_code), *functions]
 
+    @property
+    def likely_rounds(self) -> int:
+        """At most, unless an app chooses."""
+        if self.app and self.num_server_rounds == MAX_ROUNDS and self.max_seconds is None:
+            return Project(Path(self.app)).likely_rounds(self.app_config)
+        return self.num_server_rounds
+
     @field_serializer("partition")
     def _partition_as_data(self, name: str | None) -> str | None:
         return name and str(name)
@@ -149,6 +164,16 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
     @classmethod
     def _known_runtime(cls, value: Any, info: Any) -> str:
         return cls._among_literals(value, info)
+
+    @model_validator(mode="after")
+    def _suits_its_app(self) -> Self:
+        if not self.app and (self.name is None or self.app_config or is_app(self.dataset_name)):
+            raise SaflError("Without an app, give a strategy's name, a data set and no app-config.")
+        if self.app and not (self.runtime == "virtual" and self.train):
+            raise SaflError(
+                "An app trains on the virtual clock. Leave out runtime and train, or use flwr run."
+            )
+        return self
 
     @model_validator(mode="after")
     def _can_evaluate(self) -> Self:
@@ -166,6 +191,20 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
             return decay
         count = min(self.num_server_rounds, _STALENESS_VALUES_PER_CLIENT * self.num_clients)
         return [float(decay(staleness)) for staleness in range(count)]
+
+
+def _defaults_of_app(given: dict[str, Any]) -> dict[str, Any]:
+    """It also makes the given path absolute."""
+    folder = Path(str(given["app"])).expanduser().resolve()
+    project = Project(folder.parent if folder.name == "pyproject.toml" else folder)
+    given["app"], name = str(project.folder), f"{APP}{project.folder}"
+    if not is_app(str(given.pop("dataset_name", name))):
+        raise SaflError("An app brings its own data. Leave out dataset-name.")
+    project.run_config(changes if isinstance(changes := given.get("app_config"), dict) else None)
+    has_clients = given.get("fleet_file") or given.get("fleet_seconds")
+    return {"name": None, "dataset_name": name} | (
+        {} if has_clients else {"num_clients": project.num_nodes}
+    )
 
 
 def _defaults_of_strategy(name: Any) -> dict[str, Any]:

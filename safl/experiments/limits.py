@@ -63,7 +63,8 @@ def _free_gigabytes() -> float:
 
 def _model_gigabytes(experiment: Experiment) -> float:
     """The papers' CNN among a few hundred clients is not worth loading torch for."""
-    if not experiment.train or (experiment.model is None and experiment.num_clients <= 1000):
+    is_small = experiment.model is None and experiment.num_clients <= 1000
+    if not experiment.train or is_small or experiment.app:
         return 0.0
     kind = experiment.strategy
     degree = kind.tasks_per_round(experiment.degree, at_work(experiment), experiment.num_clients)

@@ -5,10 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 from safl.errors import SaflError
 from safl.experiments.experiment import Experiment
 from safl.fleet.unused import unused_by_fleet
+from safl.learning.settings import DataSettings, TrainingSettings
 from safl.own_code import short_name
 from safl.settings import kebab
-from safl.strategies.settings import OF_SOME_STRATEGIES
+from safl.strategies.settings import OF_SOME_STRATEGIES, StrategySettings
 
+_OF_ANY_APPS_STRATEGY = (
+    *("name", "max_seconds", "polling_interval", "evaluate_every", "evaluation_interval"),
+)
 _OF_LATE_REPLIES = ("staleness_decay", "max_staleness", "lag_tolerance")
 
 
@@ -30,11 +34,12 @@ def refuse_unused(experiments: Sequence[Experiment], among: Collection[str] | No
 def _unused(experiment: Experiment) -> Iterator[tuple[str, str]]:
     yield from _by_the_strategy(experiment)
     yield from _by_the_data(experiment)
+    yield from _by_the_app(experiment) if experiment.app else ()
     yield from unused_by_fleet(experiment, experiment.runtime == "virtual")
 
 
 def _by_the_strategy(experiment: Experiment) -> Iterator[tuple[str, str]]:
-    kind, title = experiment.strategy, short_name(experiment.name)
+    kind, title = experiment.strategy, short_name(experiment.name or "FedAvg")
     keywords = kind.keywords()
     for name in OF_SOME_STRATEGIES:
         if name not in keywords and name != "proximal_mu":  # clients apply that one
@@ -46,6 +51,15 @@ def _by_the_strategy(experiment: Experiment) -> Iterator[tuple[str, str]]:
     for name in experiment.strategy_options or ():
         yield name, "strategy-options overrules it"
     yield from ((name, f"{title} {reason}") for name, reason in kind.unused.items())
+
+
+def _by_the_app(experiment: Experiment) -> Iterator[tuple[str, str]]:
+    for name in (*DataSettings.own_fields(), *TrainingSettings.own_fields()):
+        if not experiment.strategy.takes(name):
+            yield name, "the app has its own data and training, which app-config can change"
+    for name in StrategySettings.own_fields() if experiment.name is None else ():
+        if name not in _OF_ANY_APPS_STRATEGY:
+            yield name, "without a name the app keeps its own strategy"
 
 
 def _by_the_data(experiment: Experiment) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """The built-in data sets and models, with the papers' settings for each."""
 
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +54,7 @@ class DatasetSpec:
 
 
 CIFAR10, MNIST, MNIST_5K = "uoft-cs/cifar10", "ylecun/mnist", "mnist-5k"
+APP = "app:"  # and then its folder
 BOSTON, KDD = "boston", "kddcup99"
 
 DATASETS = {
@@ -101,7 +103,7 @@ def canonical_name(name: str) -> str:
     name = name.strip()
     if (known := _SHORT_NAMES.get(name.lower(), name.lower())) in DATASETS:
         return known
-    if "/" not in name and "@" not in name:
+    if "/" not in name and "@" not in name and not is_app(name):
         error = unknown("dataset-name", name, DATASETS)
         raise SaflError(f"{error} Another set on the hub is written OWNER/NAME.")
     return name
@@ -111,6 +113,13 @@ def is_own(name: str) -> bool:
     return "@" in name and "/" not in name
 
 
+def is_app(name: str) -> bool:
+    """A Flower app brings its own data, and stands in the place of a data set."""
+    return name.startswith(APP)
+
+
 def defaults_of(name: str) -> DatasetSpec:
     """What is known of a data set without loading it."""
+    if is_app(name):  # for guesses at its cost, it is taken to be as large as CIFAR-10
+        return replace(DATASETS[CIFAR10], title=f"the app {PurePath(name).name}")
     return DATASETS.get(name) or DatasetSpec(title=name.rpartition("@")[0] or name)

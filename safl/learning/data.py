@@ -15,7 +15,17 @@ import numpy as np
 
 from safl.errors import SaflError
 from safl.files import atomic_folder, cache_root
-from safl.learning.catalog import BOSTON, DATASETS, KDD, MNIST_5K, DatasetSpec, defaults_of, is_own
+from safl.learning.catalog import (
+    APP,
+    BOSTON,
+    DATASETS,
+    KDD,
+    MNIST_5K,
+    DatasetSpec,
+    defaults_of,
+    is_app,
+    is_own,
+)
 from safl.learning.examples import Examples, Splits
 
 _CACHE_FORMAT, _IMAGE_CACHE_FORMAT = 2, 3
@@ -67,6 +77,14 @@ class DataInMemory(Data):
     test = train
 
 
+class AppData(Data):
+    """An app's folder, whose own code loads the rows."""
+
+    @property
+    def about(self) -> dict[str, str | bool]:
+        return {"fingerprint": "", "lossy": False}
+
+
 @lru_cache(maxsize=8)
 def _map(folder: Path, split: str) -> Examples:
     arrays = (np.load(folder / f"{split}-{name}.npy", mmap_mode="r") for name in Examples._fields)
@@ -75,7 +93,8 @@ def _map(folder: Path, split: str) -> Examples:
 
 def spec_of(name: str) -> DatasetSpec:
     """A set that is not built in has to be loaded for this."""
-    return DATASETS.get(name) or _measured(name, load_data(name))
+    is_known = name in DATASETS or is_app(name)
+    return defaults_of(name) if is_known else _measured(name, load_data(name))
 
 
 @lru_cache(maxsize=8)
@@ -102,7 +121,7 @@ def load_data(name: str, fingerprint: str | None = None) -> Data:
 
     On another machine, `fingerprint` makes sure that its copy is the server's.
     """
-    data = _find_or_decode(name)
+    data = AppData(Path(name.removeprefix(APP))) if is_app(name) else _find_or_decode(name)
     if fingerprint and fingerprint != data.about["fingerprint"]:
         raise SaflError(f"This node's {name} is not the server's. Give every node the same copy.")
     return data
@@ -115,7 +134,7 @@ def data_at_hand(name: str, downloaded: bool = True) -> Data | None:
 
 
 def needs_download(name: str) -> bool:
-    is_here = name in _EMBEDDED or is_own(name) or local_source(name)
+    is_here = name in _EMBEDDED or is_own(name) or is_app(name) or local_source(name)
     return not (is_here or cache_folder(name).exists())
 
 
@@ -194,7 +213,7 @@ def _is_whole(folder: Path, files: tuple[Any, ...]) -> bool:
 
 def local_source(name: str) -> Path | None:
     path = name.partition("?")[0]
-    if name in _EMBEDDED or is_own(name):
+    if name in _EMBEDDED or is_own(name) or is_app(name):
         return None
     if name not in DATASETS and Path(path).is_dir():
         return Path(path).resolve()

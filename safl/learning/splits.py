@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from safl.errors import SaflError
-from safl.learning.catalog import DatasetSpec
+from safl.learning.catalog import DatasetSpec, is_app
 from safl.learning.data import Data
 from safl.learning.partition import Rows as Rows
 from safl.learning.partition import dealt_rows
@@ -18,6 +18,7 @@ from safl.seeds import keyed_rng
 MAX_ATTEMPTS = 5000
 # If so many attempts have each left so many clients short, the others would fail too.
 _TELLING_ATTEMPTS, _HOPELESSLY_MANY = 100, 12
+_BATCHES_OF_AN_APP = 100  # in a task, for its time. Only the app knows its shards.
 _GAUSSIAN_SPREAD = 0.3
 _FEWEST_GAUSSIAN_ROWS = 20
 
@@ -107,6 +108,9 @@ class _Split(NamedTuple):
 
 def shards(settings: DataSettings, data: Data | None = None) -> list[Shard]:
     """Each client's rows. Without `data` only their counts mean anything, and those are right."""
+    if is_app(settings.dataset_name):
+        rows = np.arange(_BATCHES_OF_AN_APP * settings.batch_size)
+        return [Shard(rows, rows[:1])] * settings.num_clients
     split = _Split(*(getattr(settings, name) for name in _Split._fields))
     split = split if split.slow_only_labels else split._replace(number_slow=0)
     seed = settings.seed if settings.split_seed is None else settings.split_seed

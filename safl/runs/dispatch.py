@@ -42,6 +42,8 @@ def check(experiment: Experiment, cluster: str | None = None) -> None:
         raise SaflError(
             "Ray's clients get no GPU. Use runtime=virtual or supernodes, or device=cpu."
         )
+    if cluster and experiment.app:
+        raise SaflError("An app's folder is on this machine alone. Leave out the Ray address.")
     if cluster and experiment.runtime not in ("virtual", "ray"):
         raise SaflError(f"runtime={experiment.runtime} cannot use a Ray address. Use runtime=ray.")
     if (cluster or experiment.runtime != "virtual") and has_tensor_hooks(experiment.model):

@@ -47,7 +47,7 @@ class Job:
     def training_key(self) -> tuple[str, str]:
         """Jobs with the same key train the same models, at different times."""
         experiment, settings = self.experiment, self.experiment.settings()
-        if experiment.local_training:  # it may read the clock, and its uploads take their own time
+        if experiment.local_training or experiment.app:  # it may read the clock, or compress
             return json.dumps(settings), ""
         # These two make the shards, or which rounds are evaluated, depend on the timing.
         is_timed = experiment.slow_only_labels or experiment.evaluation_interval

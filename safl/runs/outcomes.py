@@ -87,7 +87,7 @@ def _keeper_of(keep: Keep) -> Keeper:
         raise SaflError(f"keep must be a function of a run, not {keep!r}.")
 
     def place(experiment: Experiment) -> Place:
-        words = short_name(keep), experiment.dataset_name, short_name(experiment.name)
+        words = short_name(keep), experiment.dataset_name, short_name(experiment.name or "own")
         return Place(f"outcomes/{'-'.join(map(slug, words)).lower()}.jsonl", experiment.digest())
 
     def fingerprints(experiments: list[Experiment]) -> list[Fingerprint]:

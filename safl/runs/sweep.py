@@ -92,6 +92,8 @@ def estimate(
 ) -> Estimate:
     """What `sweep` would train with these arguments, and about how long that takes here."""
     experiments, store = combinations(base, **axes), Store.at(store)
+    if any(each.app for each in experiments):
+        raise SaflError("Only an app knows its work. Time a run with num_server_rounds=1 instead.")
     with _jobs(experiments, store, workers, None) as (jobs, workers):
         missing, stored = missing_among(jobs, workers), sum(job.run is not None for job in jobs)
     return Estimate(len(jobs), stored, len(missing.experiments), missing.seconds)

@@ -16,10 +16,10 @@ log = getLogger("flwr")
 
 # Ours, and those of Flower's app templates.
 _COLUMN_NAMES = {
-    "loss": ("loss", "eval_loss", "test_loss"),
+    "loss": ("loss", "eval_loss", "test_loss", "test_logloss"),
     "accuracy": ("accuracy", "eval_acc", "eval_accuracy", "test_accuracy", "acc"),
 }
-_TRAIN_LOSS_NAMES = ("train_loss", "train-loss", "loss")
+_TRAIN_LOSS_NAMES = ("train_loss", "train-loss", "train_logloss", "loss")
 
 
 class Metrics:

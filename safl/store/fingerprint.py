@@ -6,11 +6,13 @@ processor.
 """
 
 from functools import cache
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from safl.apps.project import Project
 from safl.experiments.assembly import (
     Work,
     build_strategy,
@@ -102,7 +104,7 @@ def _are_close(then: list[float], now: list[float], tolerance: float) -> bool:
 
 def _own_text(experiment: Experiment) -> dict[str, str]:
     """What it builds counts too, as that may come from a file or the environment."""
-    found = {}
+    found = {"app": Project(Path(experiment.app)).digest()} if experiment.app else {}
     if is_users(kind := experiment.strategy):
         found["strategy"] = digest(kind)
         with Snapshot(kind), seeded(experiment.seed):
@@ -141,7 +143,7 @@ def _trials(experiment: Experiment) -> dict[str, Any]:
 
 
 def miniature_of(experiment: Experiment) -> list[float]:
-    if not experiment.train:
+    if not experiment.train or experiment.app:
         return []
     # The settings' values are in the store's key. The miniature need only take the same paths.
     miniature = Experiment(

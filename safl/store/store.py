@@ -52,7 +52,7 @@ class Store:
     def folder(self, experiment: Experiment) -> Path:
         words = [
             slug(experiment.dataset_name),
-            slug(short_name(experiment.name)).lower(),
+            slug(short_name(experiment.name or "own")).lower(),
             f"n{experiment.num_clients}",
             f"m{experiment.degree}",
             f"slow{experiment.number_slow}",

@@ -27,7 +27,7 @@ def _half_of_a_sample(known: dict[str, Any]) -> int:
 
 
 class StrategySettings(Population):
-    name: str | type = Field(
+    name: str | type | None = Field(
         "FedSaSync", description=f"`{'`, `'.join(STRATEGIES)}`, or your own (own-study.md)"
     )
     strategy_options: dict[str, bool | int | float | str] | None = Field(
@@ -81,7 +81,9 @@ class StrategySettings(Population):
 
     @property
     def strategy(self) -> type[Strategy]:
-        return strategy_class(self.resolved(self.name))
+        return strategy_class(
+            self.resolved(self.name) or "FedAvg"
+        )  # an app's own is taken for that
 
     @property
     def degree(self) -> int:
@@ -102,7 +104,7 @@ class StrategySettings(Population):
     @property
     def is_plain_mean(self) -> bool:
         """A user's subclass may have changed anything."""
-        return self.is_built_in and self.strategy.is_plain_mean
+        return isinstance(self.name, str) and self.is_built_in and self.strategy.is_plain_mean
 
     @property
     def is_synchronous(self) -> bool:
@@ -159,7 +161,7 @@ OF_SOME_STRATEGIES = [*(name for name in _KEYWORDS if name not in _SHARED), "pro
 
 
 def checked_name(name: Any) -> Any:
-    if is_own(name):
+    if name is None or is_own(name):
         return name
     if hasattr(name, "aggregate_train"):
         raise SaflError("name takes a strategy's class, as each run needs a new instance.")

@@ -1,0 +1,1 @@
+"""Least squares, in the form of Flower's NumPy quickstart."""

@@ -1,0 +1,1 @@
+"""Logistic regression on digits, in the form of Flower's scikit-learn quickstart."""

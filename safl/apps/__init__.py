@@ -1,0 +1,1 @@
+"""Runs a user's whole Flower app, unedited, on the virtual clock."""
