@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from safl.runs.sweep import combinations as combinations
     from safl.runs.sweep import estimate as estimate
     from safl.runs.sweep import sweep as sweep
+    from safl.runs.tune import trials as trials
+    from safl.runs.tune import tune as tune
     from safl.store.record import Run as Run
     from safl.store.store import Store as Store
     from safl.strategies.adaptive import AdaSync as AdaSync
@@ -84,6 +86,8 @@ _MODULES = {
     "replay": "analysis.replay",
     "run": "runs.runner",
     "sweep": "runs.sweep",
+    "trials": "runs.tune",
+    "tune": "runs.tune",
 }
 __all__ = list(_MODULES)
 

@@ -34,8 +34,14 @@ def by_setting(summary: pd.DataFrame) -> Any:
     return summary.groupby([name for name in labels if name != "run_id"], sort=False, dropna=False)
 
 
+def strategy_name(experiment: Experiment) -> str:
+    return short_name(experiment.name) if experiment.name else "the app's own"
+
+
 def strategy_label(experiment: Experiment) -> str:
-    name = short_name(experiment.name)
+    name = strategy_name(experiment)
+    if not experiment.name:
+        return name
     has_degree = experiment.fixed_degree is None
     parts = [] if has_degree and experiment.is_plain_mean else [name]
     if experiment.is_built_in:  # a stored run's own code is never imported
@@ -74,6 +80,23 @@ def time_to_accuracy(rounds: pd.DataFrame, target: float) -> float:
 
 def accuracy_at(rounds: pd.DataFrame, seconds: float) -> float:
     return in_force(rounds["time"], rounds["accuracy"], seconds)
+
+
+def evaluated(run: Run) -> NDArray[np.bool_]:
+    """For each round, whether its model was measured, be it with a loss of NaN."""
+    loss, accuracy, clients = _columns(run.rounds, "loss", "accuracy", "evaluated_clients")
+    return ~np.isnan(loss) | ~np.isnan(accuracy) | (clients > 0)
+
+
+def has_diverged(run: Run) -> bool:
+    """Whether a reply or the loss stopped being finite, or the loss ended above twice its first."""
+    if (run.updates["outcome"] == "not_finite").any():
+        return True
+    losses = run.rounds["loss"].to_numpy()[evaluated(run)]
+    if np.isnan(losses).all():  # an app need not report one
+        return False
+    first, last = losses[~np.isnan(losses)][0], losses[-1]
+    return bool(np.isinf(losses).any() or np.isnan(last) or last > first + abs(first))
 
 
 def by_client(run: Run) -> pd.DataFrame:
@@ -195,6 +218,7 @@ def _learning(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
         "final_accuracy": _last(rounds["accuracy"]),
         "best_accuracy": rounds["accuracy"].max(),
         "accuracy_roughness": rounds["accuracy"].diff().diff().abs().mean(),
+        "diverged": has_diverged(run),
         **{time_column(target): time_to_accuracy(rounds, target) for target in targets},
         **{f"accuracy_at_{moment:g}s": accuracy_at(rounds, moment) for moment in moments},
     }
@@ -247,6 +271,10 @@ def _tasks(run: Run) -> pd.DataFrame:
 
 def _aggregated(run: Run) -> pd.DataFrame:
     return run.updates[run.updates["outcome"] == "aggregated"]
+
+
+def _columns(table: pd.DataFrame, *names: str) -> list[NDArray[Any]]:
+    return [table[name].to_numpy() for name in names]
 
 
 def _last(values: pd.Series) -> float:

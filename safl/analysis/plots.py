@@ -3,21 +3,30 @@
 Lines and cells are means over seeds, and bands span the lowest to the highest seed.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
-from matplotlib import pyplot
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from safl.analysis.metrics import in_force, staleness_by_round, strategy_label
 from safl.analysis.runs import Runs
-from safl.analysis.style import COLOURS, LABELS, SPLITS, Plot, colours_for, full_names, paper_style
+from safl.analysis.style import (
+    COLOURS,
+    LABELS,
+    SPLITS,
+    Plot,
+    colours_for,
+    finished,
+    full_names,
+    paper_style,
+    wrapped,
+)
 from safl.learning.splits import shards
 from safl.store.record import Run
 
@@ -26,6 +35,7 @@ _SETTING = [*_FLEET, "proximal_mu", "strategy"]
 _SYMBOLS = {"dirichlet_alpha": "α", "client_rate_std": "σ"}
 _TASKS = {"On time": COLOURS[0], "Used in a later round": COLOURS[1], "Not used": "0.8"}
 _SEEDS = ("pi", 100)  # seaborn's name for a band from the lowest value to the highest
+_MARKERS = "o^sDvP*X"  # the first few stay distinct when small
 _MOMENTS, _MOST_ROW_LABELS = 41, 24
 
 
@@ -49,7 +59,7 @@ def timeline(runs: Runs) -> Plot:
     legend = {kind: Patch(color=colour) for kind, colour in _TASKS.items()}
     line = Line2D([], [], color="black", marker="|", markersize=9, linestyle="")
     grid.set_axis_labels("Time (s)", "Client").add_legend(legend | {"Aggregation": line})
-    return _plot(grid, runs.updates[["strategy", "client", "sent_at", "duration", "staleness"]])
+    return finished(grid, runs.updates[["strategy", "client", "sent_at", "duration", "staleness"]])
 
 
 @paper_style()
@@ -77,12 +87,12 @@ def over_time(runs: Runs, metric: str = "accuracy", by: Sequence[str] = ()) -> P
         style="Strategy",
         palette=colours_for(shown["Strategy"]),
         errorbar=_SEEDS,
-        **_wrapped(shown, "panel"),
+        **wrapped(shown, "panel"),
         height=2.6,
         aspect=1.15 if by else 1.6,
     )
     grid.set_titles("{col_name}").set_axis_labels("Time (s)", LABELS[metric])
-    return _plot(grid, points[["panel", "strategy", "run_id", "time", metric]])
+    return finished(grid, points[["panel", "strategy", "run_id", "time", metric]])
 
 
 @paper_style()
@@ -109,12 +119,13 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
         hue="Clients",
         style="Strategy",
         palette=colours_for(points["Clients"]),
-        markers=True,
+        markers=dict(zip(points["Strategy"].unique(), itertools.cycle(_MARKERS))),
+        markeredgewidth=0,  # seaborn's white rim blurs the shapes
         dashes=False,
         markersize=6 if points["semiasync_deg"].nunique() < 25 else 3,
         errorbar=_SEEDS,
         legend=named["Clients"].nunique() > 1 or named["Strategy"].nunique() > 1,
-        **_wrapped(points, "metric"),
+        **wrapped(points, "metric"),
         height=2.5,
         aspect=1.15,
         facet_kws={"sharey": False},
@@ -125,7 +136,7 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
         panel.yaxis.label.set_visible(True)  # seaborn shows it in the first column only
         panel.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
     grid.set_xlabels("M (replies that end a round)")
-    return _plot(grid, summary[[*_SETTING, "run_id", *metrics]])
+    return finished(grid, summary[[*_SETTING, "run_id", *metrics]])
 
 
 def participation(runs: Runs) -> Plot:
@@ -173,7 +184,7 @@ def _heatmaps(
     rows = cells["row"].unique()
     height = 1.2 + 0.14 * min(len(rows), _MOST_ROW_LABELS)
     width = 3.1 if cells["panel"].nunique() > 1 else 5.5
-    grid = sns.FacetGrid(cells, **_wrapped(cells, "panel"), height=height, aspect=width / height)
+    grid = sns.FacetGrid(cells, **wrapped(cells, "panel"), height=height, aspect=width / height)
     for name, panel in grid.axes_dict.items():
         sns.heatmap(
             means.loc[name].reindex(rows),
@@ -188,7 +199,7 @@ def _heatmaps(
         )
         panel.tick_params(rotation=0)
     grid.set_titles("{col_name}").set_axis_labels(across.capitalize(), "")
-    plot = _plot(grid, numbers)
+    plot = finished(grid, numbers)
     plot.figure.colorbar(panel.collections[0], ax=grid.axes, label=unit, fraction=0.08, pad=0.02)
     return plot
 
@@ -203,15 +214,3 @@ def _in_order(table: pd.DataFrame) -> pd.DataFrame:
     """By slow count and M, in whichever order those were swept. Splits keep theirs."""
     splits = pd.factorize(table["data_distribution"])[0]
     return table.iloc[np.lexsort([table["semiasync_deg"], table["number_slow"], splits])]
-
-
-def _wrapped(table: pd.DataFrame, column: str) -> dict[str, Any]:
-    """A panel for each value of `column`, in rows that fit a page."""
-    count = table[column].nunique()
-    return {"col": column, "col_wrap": 2 if count == 4 else min(count, 3)}
-
-
-def _plot(grid: sns.FacetGrid, numbers: pd.DataFrame) -> Plot:
-    grid.tight_layout()
-    pyplot.close(grid.figure)  # or pyplot would keep it, and a notebook would show it twice
-    return Plot(grid.figure, numbers)

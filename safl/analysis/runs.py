@@ -2,22 +2,25 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
 import pandas as pd
 
-from safl.analysis.metrics import MOMENTS, TARGETS, by_client, strategy_label, summarize
+from safl.analysis.goal import goal_of
+from safl.analysis.labels import Names, brief, entries, settings_of
+from safl.analysis.metrics import MOMENTS, TARGETS, by_client, summarize
+from safl.analysis.table import Comparison
 from safl.learning.data import slug
 from safl.store.record import Run
+
+if TYPE_CHECKING:
+    from safl.analysis.style import Plot
 
 # Every joined table has these, and any other setting that differs among its runs.
 SETTINGS = [
     *("dataset_name", "data_distribution", "num_clients", "number_slow"),
     *("name", "semiasync_deg", "proximal_mu", "run_id"),
 ]
-# Runs of separate sweeps may differ in these though the settings that they follow from agree.
-_OF_PROVENANCE = {"code": ["name", "model"], "data_copy": ["dataset_name"]}
-_LONGEST_VALUE = 24  # in a label
 
 
 class Runs(list[Run]):
@@ -27,6 +30,17 @@ class Runs(list[Run]):
 
     def __add__(self, other: list[Run]) -> Self:  # type: ignore[override]
         return type(self)([*self, *other])
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Run: ...
+    @overload
+    def __getitem__(self, index: slice) -> Self: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> Run | Self:
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        part = type(self)(super().__getitem__(index))
+        part._remarks = self._remarks[index]
+        return part
 
     @property
     def rounds(self) -> pd.DataFrame:
@@ -45,7 +59,52 @@ class Runs(list[Run]):
     ) -> pd.DataFrame:
         """A row for each run, with its time to each target accuracy and accuracy at each moment."""
         targets, moments = tuple(targets), tuple(moments)
-        return self.join(lambda run: pd.DataFrame([summarize(run, targets, moments)]))
+        return self._labels().join(pd.DataFrame([summarize(run, targets, moments) for run in self]))
+
+    def compare(
+        self,
+        target: float | None = None,
+        *,
+        metric: str | None = None,
+        baseline: str | None = None,
+        by: str | Sequence[str] | None = None,
+        names: Names = None,
+    ) -> Comparison:
+        """A row for each contender: its time and cost to `target`, speed-up and final `metric`.
+
+        `metric` is "accuracy", or "loss" where there is none. Speed-ups are over `baseline`, or
+        else the first contender, within each scenario. The settings in `by` make the scenarios;
+        by default, those of the data and the fleet. `names` is a list or dict of new labels.
+        """
+        from safl.analysis.comparison import estimates  # SciPy is slow to load
+
+        entered = entries(self, by, names)
+        goal = goal_of(self, metric, target)
+        table = Comparison(estimates(entered, goal, baseline))
+        what = f"Final {goal.metric}"
+        if target is not None:
+            over = baseline or "the first contender"
+            what = f"Time and cost to {goal}, and speed-up over {over}, paired by seed"
+        intervals = " Brackets hold 95% intervals over seeds." * (int(table["seeds"].max()) > 1)
+        table.attrs["caption"] = f"{what}. {Runs(entered['run']).caption}.{intervals}"
+        return table
+
+    def plot(
+        self,
+        metric: str | None = None,
+        *,
+        x: str = "time",
+        target: float | None = None,
+        by: str | Sequence[str] | None = None,
+        names: Names = None,
+    ) -> "Plot":
+        """Each contender's mean `metric`, a column of `rounds`, against "time" or "round".
+
+        Bands are 95% intervals over seeds. `by` and `names` are as in `compare`.
+        """
+        from safl.analysis.curves import curves  # so is seaborn
+
+        return curves(entries(self, by, names), metric, x, target)
 
     @property
     def caption(self) -> str:
@@ -79,14 +138,14 @@ class Runs(list[Run]):
         That names every setting in which it differs from another, but for those that a figure or
         table has `shown` in some other way.
         """
-        settings = self._settings().drop_duplicates()
+        settings = settings_of(self).drop_duplicates()
         keys = ["strategy", *shown]
         counts = settings.groupby(keys, dropna=False).nunique(dropna=False).drop(columns="run_id")
         differing = counts.columns[(counts > 1).any()]
         once = type(self)(self[index] for index in settings.index)
         once._remarks = [
             "".join(
-                f", {name.replace('_', '-')} = {_brief(row[name], settings[name])}"
+                f", {name.replace('_', '-')} = {brief(row[name], settings[name])}"
                 for name in differing
             )
             for _, row in settings.iterrows()
@@ -94,42 +153,13 @@ class Runs(list[Run]):
         return once
 
     def join(self, table_of: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
-        settings = self._settings()
-        if self._remarks:
-            settings["strategy"] += pd.Series(self._remarks)
-        varying = [name for name in settings if settings[name].nunique(dropna=False) > 1]
-        labels = settings[list(dict.fromkeys([*SETTINGS, "strategy", *varying]))]
-        tables = [table_of(run) for run in self]
+        labels, tables = self._labels(), [table_of(run) for run in self]
         labels = labels.loc[labels.index.repeat([len(table) for table in tables])]
         return labels.reset_index(drop=True).join(pd.concat(tables, ignore_index=True))
 
-    def _settings(self) -> pd.DataFrame:
-        settings = pd.DataFrame([_settings(run) for run in self])
-        for name, sources in _OF_PROVENANCE.items():
-            if settings.groupby(sources, dropna=False)[name].nunique().max() < 2:
-                del settings[name]
-        return settings
-
-
-def _settings(run: Run) -> dict[str, Any]:
-    experiment = run.experiment
-    code = (run.provenance.get("fingerprint") or {}).get("code", {})
-    settings = {key.replace("-", "_"): _hashable(v) for key, v in experiment.settings().items()}
-    return settings | {
-        "semiasync_deg": experiment.degree,
-        "fleet_seconds": experiment.fleet_seconds,
-        "strategy": strategy_label(experiment),
-        "code": "/".join(text[:6] for part, text in code.items() if not part.endswith("built")),
-        "data_copy": (run.provenance["data"] or {}).get("fingerprint"),
-    }
-
-
-def _brief(value: Any, among: pd.Series) -> str:
-    text = "none" if value != value or value is None else str(value).removesuffix(".0")
-    return text if len(text) <= _LONGEST_VALUE else f"no. {list(among.unique()).index(value) + 1}"
-
-
-def _hashable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return ", ".join(f"{key} = {each}" for key, each in value.items())
-    return tuple(value) if isinstance(value, list) else value
+    def _labels(self) -> pd.DataFrame:
+        settings = settings_of(self)
+        if self._remarks:
+            settings["strategy"] += pd.Series(self._remarks)
+        varying = [name for name in settings if settings[name].nunique(dropna=False) > 1]
+        return settings[list(dict.fromkeys([*SETTINGS, "strategy", *varying]))]

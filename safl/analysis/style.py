@@ -1,17 +1,22 @@
 """One look for every figure: colour-blind safe, sized for a page, with units on the axes."""
 
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import pandas as pd
 import seaborn as sns
+from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 LABELS = {
     "accuracy": "Accuracy (fraction correct)",
     "loss": "Loss (cross-entropy, nats)",
+    "train_loss": "Training loss",
+    "step_size": "Size of the step (Euclidean)",
     "round_seconds": "Round length (s)",
     "slow_update_share": "Slow clients' share\nof updates",
     "jain_index": "Jain's index",
@@ -37,6 +42,15 @@ class Plot(NamedTuple):
     figure: Figure
     numbers: pd.DataFrame  # what the figure shows
 
+    def savefig(self, path: Path | str | io.BytesIO, **options: Any) -> None:
+        """As Matplotlib's, but cropped, fine enough for print, and with fonts that journals take."""
+        with paper_style():
+            self.figure.savefig(path, **{"dpi": 300, "bbox_inches": "tight"} | options)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := io.BytesIO(), format="png", dpi=130)
+        return image.getvalue()
+
 
 @contextmanager
 def paper_style() -> Iterator[None]:
@@ -56,4 +70,16 @@ def colours_for(names: Iterable[str]) -> dict[str, Any]:
 def full_names(table: pd.DataFrame) -> pd.Series:
     """Each row's `strategy`, with its name before a bare M: "FedSaSync, M = 16"."""
     is_bare = table["strategy"].str.startswith("M = ")
-    return table["strategy"].mask(is_bare, table["name"] + ", " + table["strategy"])
+    return table["strategy"].mask(is_bare, table["name"].astype(str) + ", " + table["strategy"])
+
+
+def wrapped(table: pd.DataFrame, column: str) -> dict[str, Any]:
+    """A panel for each value of `column`, in rows that fit a page."""
+    count = table[column].nunique()
+    return {"col": column, "col_wrap": 2 if count == 4 else min(count, 3)}
+
+
+def finished(grid: sns.FacetGrid, numbers: pd.DataFrame) -> Plot:
+    grid.tight_layout()
+    pyplot.close(grid.figure)  # or pyplot would keep it, and a notebook would show it twice
+    return Plot(grid.figure, numbers)
