@@ -16,10 +16,12 @@ def estimates(entries: pd.DataFrame, goal: Goal, baseline: str | None) -> pd.Dat
     if baseline is not None and baseline not in set(entries["contender"]):
         raise unknown("baseline", str(baseline), entries["contender"].unique())
     scores = entries.join(pd.DataFrame(map(goal.score, entries["run"]), entries.index))
+    # One order for all scenarios, so that they share their first contender wherever they can.
+    scores["contender"] = pd.Categorical(scores["contender"], scores["contender"].unique())
     rows = []
     for scenario, rivals in scores.set_index("seed").groupby("scenario", sort=False):
-        base = rivals[rivals["contender"] == (baseline or rivals["contender"].iloc[0])]
-        for contender, own in rivals.groupby("contender", sort=False):
+        base = rivals[rivals["contender"] == (baseline or rivals["contender"].sort_values().iloc[0])]
+        for contender, own in rivals.groupby("contender"):
             rows.append({"scenario": scenario, "contender": contender} | _row(own, base, goal))
     table = pd.DataFrame(rows).set_index(["scenario", "contender"])
     return table if entries["scenario"].any() else table.droplevel("scenario")

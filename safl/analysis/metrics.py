@@ -1,7 +1,7 @@
 """Every metric, defined once. docs/results.md lists them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from safl.store.record import Run
 
 TARGETS, MOMENTS = (0.5, 0.58), (15, 25)  # a summary's default accuracies and seconds
 Marks = tuple[float, ...]
+Columns = dict[str, NDArray[Any]]  # on tables as small as a run's, NumPy is far quicker than pandas
 
 
 def over_seeds(summary: pd.DataFrame) -> pd.DataFrame:
@@ -84,13 +85,13 @@ def accuracy_at(rounds: pd.DataFrame, seconds: float) -> float:
 
 def evaluated(run: Run) -> NDArray[np.bool_]:
     """For each round, whether its model was measured, be it with a loss of NaN."""
-    loss, accuracy, clients = _columns(run.rounds, "loss", "accuracy", "evaluated_clients")
-    return ~np.isnan(loss) | ~np.isnan(accuracy) | (clients > 0)
+    loss, accuracy = run.rounds["loss"].to_numpy(), run.rounds["accuracy"].to_numpy()
+    return ~np.isnan(loss) | ~np.isnan(accuracy) | (run.rounds["evaluated_clients"].to_numpy() > 0)
 
 
 def has_diverged(run: Run) -> bool:
     """Whether a reply or the loss stopped being finite, or the loss ended above twice its first."""
-    if (run.updates["outcome"] == "not_finite").any():
+    if "not_finite" in run.updates["outcome"].to_numpy():
         return True
     losses = run.rounds["loss"].to_numpy()[evaluated(run)]
     if np.isnan(losses).all():  # an app need not report one
@@ -104,152 +105,169 @@ def by_client(run: Run) -> pd.DataFrame:
 
     A client idles whenever it does not work on a task, before its first and after its last too.
     """
-    updates, length = _tasks(run), run.rounds["time"].max()
-    tasks = updates.assign(
-        used=updates["outcome"] == "aggregated",
-        worked=np.minimum(seconds_at_work(run), length - updates["sent_at"]).clip(lower=0),
-    ).groupby("client")
-    clients = pd.RangeIndex(run.experiment.num_clients, name="client")
-    table = pd.DataFrame(
-        {
-            "participation": tasks["used"].sum().reindex(clients, fill_value=0),
-            "shard_examples": tasks["examples"].max(),
-            "training_seconds": tasks["duration"].sum().reindex(clients, fill_value=0),
-            "idle_share": (1 - tasks["worked"].sum().reindex(clients, fill_value=0) / length).clip(
-                0
-            ),
-            "mean_staleness": tasks["staleness"].mean(),
-        },
-        index=clients,
-    )
-    return table.assign(slow=clients < run.experiment.number_slow).reset_index()
+    return pd.DataFrame(_clients(run, _tasks(run)))
 
 
 def staleness_by_round(run: Run) -> pd.DataFrame:
     """The summed staleness of each round's aggregated updates, and how many slow clients sent."""
-    used = _aggregated(run)
-    used = used.assign(slow_updates=used["client"] < run.experiment.number_slow)
-    sums = used.groupby(used["aggregated_round"].astype(int))[["staleness", "slow_updates"]].sum()
-    return sums.reindex(pd.Index(run.rounds["round"]), fill_value=0).reset_index()
+    return pd.DataFrame(_merges(run, _tasks(run)))
 
 
 def summarize(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
-    learning = _learning(run, targets, moments)
-    pace = _pace(run) | learning | _staleness(run)
-    return pace | _fairness(run) | thrift(run) | _scheduler(run)
-
-
-def seconds_at_work(run: Run) -> pd.Series:
-    """For each task. One with no reply lasts until it times out or is replaced, or the run ends."""
     tasks = _tasks(run)
-    given_up = tasks.groupby("client")["sent_at"].shift(-1).fillna(run.rounds["time"].max())
-    ended = tasks["arrived_at"].fillna(
-        given_up.clip(upper=tasks["sent_at"] + run.experiment.timeout)
-    )
-    return tasks["duration"].fillna(ended - tasks["sent_at"])
+    pace = _pace(run, tasks) | _learning(run, targets, moments) | _staleness(run, tasks)
+    return pace | _fairness(_clients(run, tasks)) | _thrift(run, tasks) | _scheduler(run)
 
 
 def spent_by(run: Run, moments: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     """Up to each moment: the seconds that clients have worked, and the models sent either way."""
     tasks, moments = _tasks(run), np.asarray(moments)[:, None]
-    sent = tasks["sent_at"].to_numpy()
-    returned = tasks["arrived_at"].where(tasks["outcome"] != "crashed").to_numpy()
-    worked = np.clip(moments - sent, 0, seconds_at_work(run).to_numpy())
+    sent, returned = tasks["sent_at"], tasks["arrived_at"][tasks["outcome"] != "crashed"]
+    worked = np.clip(moments - sent, 0, tasks["at_work"])
     return worked.sum(1), (sent < moments).sum(1) + (returned <= moments).sum(1)
 
 
 def thrift(run: Run) -> dict[str, float]:
     """SAFA's measures of how well a protocol uses its clients."""
-    tasks, rounds = _tasks(run), len(run.rounds)
-    slots = run.experiment.num_clients * rounds or math.nan
-    delivered = tasks[tasks["outcome"].isin(["aggregated", "undrafted"])]
-    versions = delivered["sent_round"].groupby(delivered["sent_round"] + delivered["staleness"])
-    busy = seconds_at_work(run)[tasks.index]
-    wasted = busy * ~tasks["outcome"].isin(["aggregated", "undrafted", "unfinished"])
-    by_client = wasted.groupby(tasks["client"]).sum() / busy.groupby(tasks["client"]).sum()
-    return {
-        "effective_update_ratio": run.rounds["updates"].sum() / slots,
-        "sync_ratio": len(tasks[["client", "sent_round"]].drop_duplicates()) / slots,
-        "version_variance": versions.var(ddof=0).sum() / (rounds or math.nan),
-        "futility": by_client.mean(),
-    }
-
-
-def _pace(run: Run) -> dict[str, float]:
-    # The first round includes start-up, and the last waits for everybody.
-    lengths, updates = run.rounds["time"].diff().iloc[1:-1], run.rounds["updates"].iloc[1:-1]
-    used = run.updates[run.updates["aggregated_round"].between(2, len(run.rounds) - 1)]
-    freshness = used["staleness"].map(polynomial())
-    return {
-        "total_seconds": run.rounds["time"].max(),
-        "round_seconds": lengths.mean(),
-        "updates_per_round": updates.mean(),
-        "fresh_updates_per_second": freshness.sum() / lengths.sum() if lengths.sum() else math.nan,
-        "fewest_updates": updates.min(),
-        "most_updates": updates.max(),
-    }
-
-
-def _staleness(run: Run) -> dict[str, float]:
-    rounds = staleness_by_round(run)
-    staleness, with_slow = rounds["staleness"], rounds["slow_updates"] > 0
-    gaps = rounds["round"][with_slow].diff()
-    return {
-        "total_staleness": staleness.sum(),
-        "peak_round_staleness": staleness.max(),
-        "stale_round_share": (staleness > 0).mean(),
-        "mean_staleness": staleness.sum() / max(run.rounds["updates"].sum(), 1),
-        "oldest_update": _aggregated(run)["staleness"].max(),
-        "staleness_with_slow": staleness[with_slow].mean(),
-        "staleness_without_slow": staleness[~with_slow].mean(),
-        "slow_gap_rounds": gaps.mean(),
-        "slow_gap_sd": gaps.std(),
-    }
-
-
-def _learning(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
-    rounds, total = run.rounds, run.rounds["time"].max()
-    first_loss, final_loss = _last(rounds["loss"].head(1)), _last(rounds["loss"])
-    return {
-        "first_loss": first_loss,
-        "final_loss": final_loss,
-        "loss_drop_per_second": (first_loss - final_loss) / total if total else math.nan,
-        "final_loss_per_second": final_loss / total if total else math.nan,
-        "final_accuracy": _last(rounds["accuracy"]),
-        "best_accuracy": rounds["accuracy"].max(),
-        "accuracy_roughness": rounds["accuracy"].diff().diff().abs().mean(),
-        "diverged": has_diverged(run),
-        **{time_column(target): time_to_accuracy(rounds, target) for target in targets},
-        **{f"accuracy_at_{moment:g}s": accuracy_at(rounds, moment) for moment in moments},
-    }
+    return _thrift(run, _tasks(run))
 
 
 def time_column(target: float) -> str:
     return f"seconds_to_{100 * target:g}pct"
 
 
-def _fairness(run: Run) -> dict[str, float]:
-    clients = by_client(run)
-    slow, fast = clients[clients["slow"]], clients[~clients["slow"]]
-    used = clients["participation"].sum()
+def _tasks(run: Run) -> Columns:
+    """`updates` without duplicates, and with whether each was `used` and its seconds `at_work`.
+
+    One with no reply lasts until it times out or is replaced, or the run ends.
+    """
+    is_first = run.updates["outcome"].to_numpy() != "duplicate"
+    tasks = {str(name): column.to_numpy()[is_first] for name, column in run.updates.items()}
+    sent, order = tasks["sent_at"], tasks["client"].argsort(kind="stable")
+    has_next = np.diff(tasks["client"][order]) == 0
+    given_up = np.full(len(sent), _length(run))
+    given_up[order[:-1][has_next]] = sent[order[1:][has_next]]
+    ended = _filled(tasks["arrived_at"], np.minimum(given_up, sent + run.experiment.timeout))
+    at_work = _filled(tasks["duration"], ended - sent)
+    return tasks | {"used": tasks["outcome"] == "aggregated", "at_work": at_work}
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def _clients(run: Run, tasks: Columns) -> Columns:
+    count, length, owner = run.experiment.num_clients, _length(run), tasks["client"]
+    worked = np.minimum(tasks["at_work"], length - tasks["sent_at"]).clip(0)
+    examples, staleness = np.full(owner.max(initial=count) + 1, np.nan), tasks["staleness"]
+    np.fmax.at(examples, owner, tasks["examples"])
     return {
-        "jain_index": jain_index(clients["participation"]),
-        "jain_index_fast": jain_index(fast["participation"]),
-        "jain_index_slow": jain_index(slow["participation"]),
-        "participation_fast": fast["participation"].mean(),
-        "participation_slow": slow["participation"].mean(),
-        "slow_update_share": slow["participation"].sum() / used if used else math.nan,
-        "idle_share": clients["idle_share"].mean(),
-        "idle_share_fast": fast["idle_share"].mean(),
-        "idle_share_slow": slow["idle_share"].mean(),
-        "size_participation_correlation": _rank_correlation(
-            fast[["shard_examples", "participation"]]
-        ),
+        "client": np.arange(count),
+        "participation": _sums(owner, tasks["used"], count).astype(int),
+        "shard_examples": examples[:count],
+        "training_seconds": _sums(owner, tasks["duration"], count),
+        "idle_share": (1 - _sums(owner, worked, count) / length).clip(0),
+        "mean_staleness": _sums(owner, staleness, count) / _sums(owner, staleness >= 0, count),
+        "slow": np.arange(count) < run.experiment.number_slow,
     }
 
 
-def _rank_correlation(pair: pd.DataFrame) -> float:
-    return pair.corr(method="spearman").iloc[0, 1]
+def _merges(run: Run, tasks: Columns) -> Columns:
+    rounds, used = run.rounds["round"].to_numpy(), tasks["used"]
+    merged_in, count = tasks["aggregated_round"][used].astype(int), rounds.max(initial=0) + 1
+    is_slow = tasks["client"][used] < run.experiment.number_slow
+    return {
+        "round": rounds,
+        "staleness": _sums(merged_in, tasks["staleness"][used], count)[rounds],
+        "slow_updates": _sums(merged_in, is_slow, count)[rounds].astype(int),
+    }
+
+
+@np.errstate(invalid="ignore")
+def _thrift(run: Run, tasks: Columns) -> dict[str, float]:
+    rounds, count, owner = len(run.rounds), run.experiment.num_clients, tasks["client"]
+    slots = count * rounds or math.nan
+    delivered = tasks["used"] | (tasks["outcome"] == "undrafted")
+    wasted = tasks["at_work"] * (~delivered & (tasks["outcome"] != "unfinished"))
+    timed = delivered & ~np.isnan(tasks["staleness"])
+    versions = tasks["sent_round"][timed]
+    came_in = np.unique_inverse(versions + tasks["staleness"][timed]).inverse_indices
+    sizes = np.bincount(came_in)
+    squares = (versions - (np.bincount(came_in, versions) / sizes)[came_in]) ** 2
+    return {
+        "effective_update_ratio": run.rounds["updates"].sum() / slots,
+        "sync_ratio": len({*zip(owner.tolist(), tasks["sent_round"].tolist(), strict=True)}) / slots,
+        "version_variance": (squares / sizes[came_in]).sum() / (rounds or math.nan),
+        "futility": _of(np.mean, _sums(owner, wasted) / _sums(owner, tasks["at_work"])),
+    }
+
+
+def _pace(run: Run, tasks: Columns) -> dict[str, float]:
+    # The first round includes start-up, and the last waits for everybody.
+    lengths, updates = np.diff(run.rounds["time"])[:-1], run.rounds["updates"].to_numpy()[1:-1]
+    is_inner = (tasks["aggregated_round"] > 1) & (tasks["aggregated_round"] < len(run.rounds))
+    staleness: Any = tasks["staleness"][is_inner]
+    return {
+        "total_seconds": _length(run),
+        "round_seconds": _of(np.mean, lengths),
+        "updates_per_round": _of(np.mean, updates),
+        "fresh_updates_per_second": np.nansum(polynomial()(staleness)) / (lengths.sum() or np.nan),
+        "fewest_updates": _of(np.min, updates),
+        "most_updates": _of(np.max, updates),
+    }
+
+
+def _staleness(run: Run, tasks: Columns) -> dict[str, float]:
+    rounds = _merges(run, tasks)
+    staleness, with_slow = rounds["staleness"], rounds["slow_updates"] > 0
+    gaps = np.diff(rounds["round"][with_slow])
+    return {
+        "total_staleness": staleness.sum(),
+        "peak_round_staleness": _of(np.max, staleness),
+        "stale_round_share": _of(np.mean, staleness > 0),
+        "mean_staleness": staleness.sum() / max(run.rounds["updates"].sum(), 1),
+        "oldest_update": _of(np.max, tasks["staleness"][tasks["used"]]),
+        "staleness_with_slow": _of(np.mean, staleness[with_slow]),
+        "staleness_without_slow": _of(np.mean, staleness[~with_slow]),
+        "slow_gap_rounds": _of(np.mean, gaps),
+        "slow_gap_sd": gaps.std(ddof=1) if len(gaps) > 1 else math.nan,
+    }
+
+
+@np.errstate(invalid="ignore")
+def _learning(run: Run, targets: Marks, moments: Marks) -> dict[str, float]:
+    times, loss, accuracy = (run.rounds[name].to_numpy() for name in ("time", "loss", "accuracy"))
+    first_loss, final_loss, total = _last(loss[:1]), _last(loss), _length(run) or math.nan
+    return {
+        "first_loss": first_loss,
+        "final_loss": final_loss,
+        "loss_drop_per_second": (first_loss - final_loss) / total,
+        "final_loss_per_second": final_loss / total,
+        "final_accuracy": _last(accuracy),
+        "best_accuracy": _of(np.max, accuracy),
+        "accuracy_roughness": _of(np.mean, np.abs(np.diff(accuracy, 2))),
+        "diverged": has_diverged(run),
+        **{time_column(target): first_reached(times, accuracy, target) for target in targets},
+        **{f"accuracy_at_{moment:g}s": in_force(times, accuracy, moment) for moment in moments},
+    }
+
+
+def _fairness(clients: Columns) -> dict[str, float]:
+    used, idle, slow = clients["participation"], clients["idle_share"], clients["slow"]
+    sizes, fast = clients["shard_examples"], ~slow
+    return {
+        "jain_index": jain_index(used),
+        "jain_index_fast": jain_index(used[fast]),
+        "jain_index_slow": jain_index(used[slow]),
+        "participation_fast": _of(np.mean, used[fast]),
+        "participation_slow": _of(np.mean, used[slow]),
+        "slow_update_share": used[slow].sum() / (used.sum() or math.nan),
+        "idle_share": _of(np.mean, idle),
+        "idle_share_fast": _of(np.mean, idle[fast]),
+        "idle_share_slow": _of(np.mean, idle[slow]),
+        "size_participation_correlation": _rank_correlation(sizes[fast], used[fast]),
+    }
+
+
+def _rank_correlation(*pair: NDArray[Any]) -> float:
+    return pd.DataFrame(np.transpose(pair)).corr(method="spearman").to_numpy()[0, 1]
 
 
 def _scheduler(run: Run) -> dict[str, float]:
@@ -265,17 +283,24 @@ def _scheduler(run: Run) -> dict[str, float]:
     }
 
 
-def _tasks(run: Run) -> pd.DataFrame:
-    return run.updates[run.updates["outcome"] != "duplicate"]
+def _length(run: Run) -> float:
+    return _of(np.max, run.rounds["time"].to_numpy())
 
 
-def _aggregated(run: Run) -> pd.DataFrame:
-    return run.updates[run.updates["outcome"] == "aggregated"]
+def _of(statistic: Callable[[NDArray[Any]], Any], values: NDArray[Any]) -> float:
+    """Of the values that are not NaN; NaN if there are none."""
+    known = values[~np.isnan(values)]
+    return statistic(known) if len(known) else math.nan
 
 
-def _columns(table: pd.DataFrame, *names: str) -> list[NDArray[Any]]:
-    return [table[name].to_numpy() for name in names]
+def _sums(groups: NDArray[Any], values: NDArray[Any], count: int | None = None) -> NDArray[Any]:
+    """For each of the first `count` groups. NaN adds nothing."""
+    return np.bincount(groups, _filled(values, 0), count or 0)[:count].astype(float)
 
 
-def _last(values: pd.Series) -> float:
-    return values.iloc[-1] if len(values) else math.nan
+def _filled(values: NDArray[Any], otherwise: Any) -> NDArray[Any]:
+    return np.where(np.isnan(values), otherwise, values)
+
+
+def _last(values: NDArray[Any]) -> float:
+    return values[-1] if len(values) else math.nan
