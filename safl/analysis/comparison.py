@@ -7,7 +7,7 @@ import pandas as pd
 
 from safl.analysis.goal import Goal
 from safl.analysis.intervals import arithmetic, geometric, margins
-from safl.analysis.metrics import in_force
+from safl.analysis.metrics import has_diverged, in_force
 from safl.errors import unknown
 
 
@@ -20,7 +20,9 @@ def estimates(entries: pd.DataFrame, goal: Goal, baseline: str | None) -> pd.Dat
     scores["contender"] = pd.Categorical(scores["contender"], scores["contender"].unique())
     rows = []
     for scenario, rivals in scores.set_index("seed").groupby("scenario", sort=False):
-        base = rivals[rivals["contender"] == (baseline or rivals["contender"].sort_values().iloc[0])]
+        base = rivals[
+            rivals["contender"] == (baseline or rivals["contender"].sort_values().iloc[0])
+        ]
         for contender, own in rivals.groupby("contender"):
             rows.append({"scenario": scenario, "contender": contender} | _row(own, base, goal))
     table = pd.DataFrame(rows).set_index(["scenario", "contender"])
@@ -30,13 +32,14 @@ def estimates(entries: pd.DataFrame, goal: Goal, baseline: str | None) -> pd.Dat
 def mean_curves(entries: pd.DataFrame, metric: str, x: str) -> pd.DataFrame:
     """Each contender's mean `metric` and its interval, wherever one of its seeds measured it.
 
-    A curve spans only the stretch that all its seeds cover, so it is always of the same seeds.
+    Every point is of all the seeds. In time, a run's last model holds after it, unless it diverged.
     """
     curves = []
     for (scenario, contender), own in entries.groupby(["scenario", "contender"], sort=False):
         seeds = [run.rounds.dropna(subset=metric) for run in own["run"]]
         first = np.max([rounds[x].min() for rounds in seeds])
-        last = np.min([rounds[x].max() for rounds in seeds])
+        holds = [x == "time" and not has_diverged(run) for run in own["run"]]
+        last = np.where(holds, np.inf, [rounds[x].max() for rounds in seeds]).min()
         moments = np.unique(np.concatenate([rounds[x] for rounds in seeds]))
         moments = moments[(first <= moments) & (moments <= last)]
         values = np.array([in_force(rounds[x], rounds[metric], moments) for rounds in seeds])

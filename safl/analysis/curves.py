@@ -1,11 +1,13 @@
 """The figure of a comparison: a line for each contender, with its interval over seeds."""
 
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from safl.analysis.comparison import mean_curves
 from safl.analysis.goal import measured_metric
@@ -52,15 +54,21 @@ def curves(entries: pd.DataFrame, metric: str | None, x: str, target: float | No
             band = line[["low", "high"]].replace([-np.inf, np.inf], np.nan)
             look = {"color": colours[str(contender)], "alpha": 0.2, "linewidth": 0, "step": "post"}
             panel.fill_between(line[x], band["low"], band["high"], **look)
-    # Over few seeds a band can be so wide that it would flatten the lines.
     shown = np.append(numbers[metric], [] if target is None else [target])
-    low, high = np.percentile(shown[np.isfinite(shown)], [0, 100])
-    room = 0.1 * (high - low) or 0.05
-    top = min(high + room, 1.005) if metric == "accuracy" else high + room
-    grid.set(xlim=(0, None), ylim=(low - room if low < 0 else max(low - room, 0), top))
+    grid.set(xlim=(0, None), **_y_axis(shown[np.isfinite(shown)], metric))
     label = "Loss" if metric == "loss" else LABELS.get(metric, metric.replace("_", " "))
     grid.set_titles("{col_name}").set_axis_labels(_ACROSS[x], label)
     grid.legend.set_title(None)
     for text in grid.legend.texts:
         text.set_parse_math(False)  # a name with dollars is still a name
     return finished(grid, numbers)
+
+
+def _y_axis(values: NDArray[Any], metric: str) -> dict[str, Any]:
+    """Fitted to the lines: over few seeds a band can be so wide that it would flatten them."""
+    low, high = (values.min(), values.max()) if len(values) else (0, 1)
+    if metric != "accuracy" and 0 < 100 * low < high:  # as when one contender diverges
+        return {"yscale": "log", "ylim": (low / 2, high * 2)}
+    room = 0.1 * (high - low) or 0.05
+    top = min(high + room, 1.005) if metric == "accuracy" else high + room
+    return {"ylim": (low - room if low < 0 else max(low - room, 0), top)}

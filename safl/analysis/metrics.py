@@ -193,7 +193,8 @@ def _thrift(run: Run, tasks: Columns) -> dict[str, float]:
     squares = (versions - (np.bincount(came_in, versions) / sizes)[came_in]) ** 2
     return {
         "effective_update_ratio": run.rounds["updates"].sum() / slots,
-        "sync_ratio": len({*zip(owner.tolist(), tasks["sent_round"].tolist(), strict=True)}) / slots,
+        "sync_ratio": len({*zip(owner.tolist(), tasks["sent_round"].tolist(), strict=True)})
+        / slots,
         "version_variance": (squares / sizes[came_in]).sum() / (rounds or math.nan),
         "futility": _of(np.mean, _sums(owner, wasted) / _sums(owner, tasks["at_work"])),
     }

@@ -83,7 +83,8 @@ class Runs(list[Run]):
         table = Comparison(estimates(entered, goal, baseline))
         what = f"Final {goal.metric}"
         if target is not None:
-            over = baseline or "the first contender"
+            first = "each scenario's first contender" if table.index.nlevels > 1 else table.index[0]
+            over = baseline or first
             what = f"Time and cost to {goal}, and speed-up over {over}, paired by seed"
         intervals = " Brackets hold 95% intervals over seeds." * (int(table["seeds"].max()) > 1)
         table.attrs["caption"] = f"{what}. {Runs(entered['run']).caption}.{intervals}"

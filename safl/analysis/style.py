@@ -43,7 +43,7 @@ class Plot(NamedTuple):
     numbers: pd.DataFrame  # what the figure shows
 
     def savefig(self, path: Path | str | io.BytesIO, **options: Any) -> None:
-        """As Matplotlib's, but cropped, fine enough for print, and with fonts that journals take."""
+        """As Matplotlib's, but cropped, fine enough for print, and in fonts that journals take."""
         with paper_style():
             self.figure.savefig(path, **{"dpi": 300, "bbox_inches": "tight"} | options)
 

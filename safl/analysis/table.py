@@ -4,6 +4,7 @@ import html
 import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 _HEADINGS = {
@@ -39,7 +40,7 @@ class Comparison(pd.DataFrame):
 
     @property
     def caption(self) -> str:
-        is_partial = any(self._is_partial(name).any() for name in self)
+        is_partial = any(self._is_partial(name).any() for name in self.columns)
         return self.attrs.get("caption", "") + _NOTE * is_partial
 
     def to_latex(self, buf: Any = None, **options: Any) -> Any:  # type: ignore[override]
@@ -47,7 +48,7 @@ class Comparison(pd.DataFrame):
         cells = self._cells().map(_stacked).rename(index=_escaped, columns=_stacked)
         layout = "l" * self.index.nlevels + "r" * cells.shape[1]
         # Narrow gaps let nine columns fit the width of a page.
-        layout = "@{}" + r"@{\hspace{0.7em}}".join(layout) + "@{}"
+        layout = "@{}" + r"@{\hspace{0.5em}}".join(layout) + "@{}"
         ours = {"caption": _escaped(self.caption), "column_format": layout, "multirow": False}
         return cells.to_latex(buf, **ours | {"escape": False} | options)
 
@@ -63,15 +64,17 @@ class Comparison(pd.DataFrame):
     def _cells(self) -> pd.DataFrame:
         folded = {"pairs", *(f"{name}_{end}" for name in self for end in ("low", "high"))}
         names = [name for name in self if name not in folded] or list(self)
-        cells = {_HEADINGS.get(str(name), name): self._texts(name) for name in names}
+        cells = {_HEADINGS.get(str(name), str(name)): self._texts(name) for name in names}
         return pd.DataFrame(cells, self.index.set_names([None] * self.index.nlevels))
 
     def _texts(self, name: Any) -> list[str]:
         if self[name].dtype.kind != "f":
             return list(map(str, self[name]))
-        numbers = self.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(float)
-        numbers = numbers * (100 if name == "final_accuracy" else 1)
-        rows = zip(numbers, self._is_partial(name), strict=True)
+        ends = [self.get(key, math.nan) for key in (name, f"{name}_low", f"{name}_high")]
+        numbers = np.transpose(np.broadcast_arrays(*ends)) * (
+            100 if name == "final_accuracy" else 1
+        )
+        rows = zip(numbers, self._is_partial(name).tolist(), strict=True)
         return [_estimate(*each, is_partial=is_partial) for each, is_partial in rows]
 
     def _is_partial(self, name: Any) -> pd.Series:
@@ -89,7 +92,7 @@ def _estimate(value: float, low: float, high: float, is_partial: bool) -> str:
         return _NONE
     places = max(0, 2 - math.floor(math.log10(abs(value) or 1) + 1e-9))
     form = ".2e" if abs(value) >= 1e9 or places > 6 else f",.{places}f"
-    interval = f"\n[{low:{form}}, {high:{form}}]" * (low < high)
+    interval = f"\n[{low:{form}}, {high:{form}}]" if low < high else ""
     return f"{value:{form}}{_PARTIAL * is_partial}{interval}"
 
 

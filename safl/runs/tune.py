@@ -182,6 +182,8 @@ def _pruned(base: Experiment, candidate: Candidate) -> Candidate:
 
 
 def _is_unused(name: str, experiment: Experiment) -> bool:
+    if name == "semiasync_deg" and (not experiment.name or experiment.fixed_degree is not None):
+        return True  # a sweep lets it pass, so that FedAvg can share a grid with the others
     try:
         refuse_unused([experiment], among=[name])
     except SaflError:
