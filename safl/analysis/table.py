@@ -43,7 +43,7 @@ class Comparison(pd.DataFrame):
         is_partial = any(self._is_partial(name).any() for name in self.columns)
         return self.attrs.get("caption", "") + _NOTE * is_partial
 
-    def to_latex(self, buf: Any = None, **options: Any) -> Any:  # type: ignore[override]
+    def to_latex(self, buf: Any = None, **options: Any) -> Any:
         """A table for LaTeX's booktabs. `options` are pandas', so a `caption` in them is LaTeX."""
         cells = self._cells().map(_stacked).rename(index=_escaped, columns=_stacked)
         layout = "l" * self.index.nlevels + "r" * cells.shape[1]
@@ -75,7 +75,7 @@ class Comparison(pd.DataFrame):
             100 if name == "final_accuracy" else 1
         )
         rows = zip(numbers, self._is_partial(name).tolist(), strict=True)
-        return [_estimate(*each, is_partial=is_partial) for each, is_partial in rows]
+        return [_estimate(value, low, high, is_partial) for (value, low, high), is_partial in rows]
 
     def _is_partial(self, name: Any) -> pd.Series:
         """Whether misses left a row's estimate with fewer seeds than were run."""

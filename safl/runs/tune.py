@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
 
 @overload
-def tune(base: Experiment, **search: Any) -> Experiment: ...  # type: ignore[overload-overlap]
+def tune(base: Experiment, **search: Any) -> Experiment: ...
 @overload
 def tune(base: Iterable[Contender], **search: Any) -> list[Experiment]: ...
 def tune(base: Experiment | Iterable[Contender], **search: Any) -> Experiment | list[Experiment]:

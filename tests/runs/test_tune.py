@@ -30,7 +30,7 @@ def test_the_best_is_chosen_on_other_seeds_and_stored(tmp_path, capsys):
 
 def test_with_a_target_the_soonest_wins_and_a_miss_loses():
     axes = {"learning_rate": [1e-7, 0.01], "semiasync_deg": [4, 3]}
-    tried = safl.trials(BASE, target=200, metric="loss", **axes, **QUICK)
+    tried = safl.trials(BASE, target=0.07, metric="loss", **axes, **QUICK)
     assert tried["settings"][0] == {"learning_rate": 0.01, "semiasync_deg": 3}
     assert tried["misses"].tolist() == [0, 0, 1, 1]
 
