@@ -44,7 +44,7 @@ class Plot(NamedTuple):
 
     def savefig(self, path: Path | str | io.BytesIO, **options: Any) -> None:
         """As Matplotlib's, but cropped, fine enough for print, and in fonts that journals take."""
-        options = {"dpi": 300, "bbox_inches": "tight"} | options
+        options = {"dpi": 300, "bbox_inches": "tight", **options}
         with paper_style():
             self.figure.savefig(path, **options)
 
