@@ -34,8 +34,10 @@ if TYPE_CHECKING:
     from safl.strategies.aflsim import AFLSim as AFLSim
     from safl.strategies.autosasync import AutoSaSync as AutoSaSync
     from safl.strategies.ca2fl import CA2FL as CA2FL
+    from safl.strategies.fadas import FADAS as FADAS
     from safl.strategies.fedasync import FedAsync as FedAsync
     from safl.strategies.fedbuff import FedBuff as FedBuff
+    from safl.strategies.fedcompass import FedCompass as FedCompass
     from safl.strategies.fedcs import FedCS as FedCS
     from safl.strategies.fedproxsasync import FedProxSaSync as FedProxSaSync
     from safl.strategies.fedsa import FedSA as FedSA
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from safl.strategies.local import Local as Local
     from safl.strategies.rule import UpdateRule as UpdateRule
     from safl.strategies.safa import SAFA as SAFA
+    from safl.strategies.sasafl import SASAFL as SASAFL
     from safl.strategies.semiasync import SemiAsync as SemiAsync
     from safl.strategies.strategy import Strategy as Strategy
     from safl.virtual.grid import VirtualGrid as VirtualGrid
@@ -58,9 +61,11 @@ _MODULES = {
     "CA2FL": "strategies.ca2fl",
     "DirichletPartitioner": "partitioners",
     "Experiment": "experiments.experiment",
+    "FADAS": "strategies.fadas",
     "FedAsync": "strategies.fedasync",
     "FedBuff": "strategies.fedbuff",
     "FedCS": "strategies.fedcs",
+    "FedCompass": "strategies.fedcompass",
     "FedProxSaSync": "strategies.fedproxsasync",
     "FedSA": "strategies.fedsa",
     "FedSaSync": "strategies.fedsasync",
@@ -71,6 +76,7 @@ _MODULES = {
     "Run": "store.record",
     "Runs": "analysis.runs",
     "SAFA": "strategies.safa",
+    "SASAFL": "strategies.sasafl",
     "SaflError": "errors",
     "SemiAsync": "strategies.semiasync",
     "Store": "store.store",
