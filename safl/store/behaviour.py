@@ -18,9 +18,12 @@ from safl.experiments.assembly import flower_log
 from safl.fleet import Fleet
 from safl.fleet.emulation import RESOURCES
 from safl.seeds import keyed_rng
+from safl.strategies.fadas import FADAS
+from safl.strategies.fedcompass import FedCompass
 from safl.strategies.levelled import Levelled
 from safl.strategies.mean import Mean
 from safl.strategies.rule import RememberingRule
+from safl.strategies.sasafl import SASAFL
 from safl.strategies.semiasync import SemiAsync
 from safl.strategies.settings import OF_THE_LOOP
 from safl.strategies.strategy import Strategy
@@ -52,6 +55,12 @@ _TROUBLED = {
     **{"max_staleness": 4, "staleness_decay": "polynomial", "lag_tolerance": 3},
     **{"server_learning_rate": 0.7, "most_boost": 1},
 }
+_BY_LOSS = {
+    "fraction_evaluate": 0.3,
+    "evaluate_every": 1,
+    "lag_tolerance": 3,
+    "steps_per_epoch": 20,
+}
 _TRIALS = (
     _Trial(8, 30, 3, layers=_LAYERS, crash_prob=0.15),
     _Trial(11, 16, 2, _TROUBLED, layers=_LAYERS, crash_prob=0.3, timeout=4),
@@ -67,6 +76,10 @@ _TRIALS = (
     _Trial(12, 25, 4, {"polling_interval": 0.002}, Levelled, speeds=(1,), spread=0.25),
     _Trial(400, 5, 70, _AT_ONCE, Levelled),
     _Trial(2, 1, 2, only_for=Levelled, layers={"two blocks": (520, 530)}),
+    _Trial(4, 12, 1, {"server_learning_rate": 0.5, "delay_threshold": 0}, FADAS),
+    _Trial(8, 60, 1, _AT_ONCE, FedCompass, crash_prob=0.1),
+    _Trial(4, 20, 1, _AT_ONCE, FedCompass, speeds=(1, 3), spread=0),
+    _Trial(8, 24, 2, _BY_LOSS, SASAFL),
 )
 
 
@@ -90,7 +103,8 @@ def _outcome(trial: _Trial, kind: type[Strategy], modes: dict[str, Any]) -> tupl
     first = as_record(
         (name, trial.scale * rng.random(shape)) for name, shape in trial.layers.items()
     )
-    grid = VirtualGrid(_app(trial), trial.nodes, Fleet(partial(_latency, trial), trial.crash_prob))
+    fleet = Fleet(partial(_latency, trial), trial.crash_prob, steps_per_task=100)
+    grid = VirtualGrid(_app(trial), trial.nodes, fleet)
     strategy = _strategy(trial, kind, modes)
     if isinstance(strategy.parts.merge, Mean):
         strategy.parts.merge.replies_held = 4  # so that five large replies show its folding

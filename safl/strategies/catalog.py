@@ -22,6 +22,9 @@ STRATEGIES = {
     "AREA": "aflsim:AREA",
     "FedSA": "fedsa:FedSA",
     "SAFA": "safa:SAFA",
+    "FADAS": "fadas:FADAS",
+    "FedCompass": "fedcompass:FedCompass",
+    "SASAFL": "sasafl:SASAFL",
     "FedCS": "fedcs:FedCS",
     "Local": "local:Local",
 }

@@ -9,6 +9,9 @@ from flwr.clientapp import ClientApp
 
 import safl
 from safl.strategies.catalog import STRATEGIES
+from safl.strategies.fadas import FADAS
+from safl.strategies.fedcompass import FedCompass
+from safl.strategies.sasafl import SASAFL
 from tests.helpers import grid_of, model, reply_with, toy_app, trajectory, value
 
 AT_ONCE = {"polling_interval": 0, "fraction_evaluate": 0}
@@ -24,6 +27,9 @@ RULES = {
     "SAFA": lambda **more: safl.SAFA(fraction_train=0.4, lag_tolerance=2, **more),
     "AutoSaSync": lambda **more: safl.AutoSaSync(**more),
     "Levelled": lambda **more: safl.Levelled(semiasync_deg=2, **more),
+    "FADAS": lambda **more: FADAS(semiasync_deg=2, **more),
+    "FedCompass": lambda **more: FedCompass(**more),
+    "SASAFL": lambda **more: SASAFL(semiasync_deg=2, steps_per_epoch=20, **more),
     "FedCS": lambda **more: safl.FedCS(fraction_train=0.6, **more),
     "Local": lambda **more: safl.Local(fraction_train=0.6, **more),
 }
