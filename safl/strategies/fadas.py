@@ -11,6 +11,9 @@ This follows a description of the authors' code (yujiaw98/FADAS), and not the pa
 party's summary of the paper has min(η, 1 / τ) and no bias correction, unlike that code. The code
 trains most new clients from the step before, yet takes their deltas against the current model.
 Here a client starts from the current model, and its delta is against that one.
+
+A step moves each weight by about η, however far the clients went. The authors have η = 0.001 for
+500 steps of a ResNet. The default here is ten times that, which suits small models and short runs.
 """
 
 from numbers import Real
@@ -30,7 +33,7 @@ class FADAS(UpdateRule):
     def __init__(
         self,
         *,
-        server_learning_rate: float = 0.001,
+        server_learning_rate: float = 0.01,
         beta_1: float = 0.9,
         beta_2: float = 0.99,
         epsilon: float = 1e-8,
