@@ -74,7 +74,7 @@ WITHOUT_EFFECT = {
     "an Experiment always gives that value": [
         ("timeout, configs[0]", ""),
         ('if "trigger" not in keywords', ""),
-        ('setdefault("semiasync_deg", 10)', ""),
+        ('setdefault("semiasync_deg", ', ""),
         ("evaluate_every: int =", ""),
         ("timeout: float = 3600", ""),
         ("num_rounds = MAX_ROUNDS if", ""),
@@ -86,14 +86,9 @@ WITHOUT_EFFECT = {
         ("if fraction else 0", "0 -> 1"),
         ("np.zeros(0)", "0 -> 1"),
         ("np.linalg.norm(other) or 1", "1 -> 2"),
-        ("staleness=server_round - sent", ""),
     ],
     "it gives the same values, but for rounding": [
-        ("if server_round == 1:", ""),
         ("self.merged = 0.0", ""),
-        (".reshape(-1)", "1 -> 2"),
-        ("copy=False", "False"),
-        ("_REPLIES_HELD", ""),
         ("is_ours", ""),
         ("is Strategy.aggregate_train", ""),
         ("array.ndim > 1 else 1, -1)", "1 -> 2"),
@@ -109,7 +104,6 @@ WITHOUT_EFFECT = {
         ("dict.fromkeys(nodes, 0.0)", ""),
         ("usable = 0 <= metric_in", ""),
         ("if self.rebase else models[0]", "0 -> 1"),
-        ("kept_apart(model, self.buffers or ())", ""),
     ],
 }
 VERDICTS = ("missed", "outdates a run", "fails to run")

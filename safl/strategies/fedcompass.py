@@ -148,8 +148,10 @@ class FedCompass(UpdateRule):
             )
         if not (isinstance(latest_time_factor, Real) and latest_time_factor >= 1):
             raise SaflError(f"latest_time_factor must be 1 or more, not {latest_time_factor!r}.")
-        if not (isinstance(speed_momentum, Real) and 0 <= speed_momentum <= 1):
-            raise SaflError(f"speed_momentum must be from 0 to 1, not {speed_momentum!r}.")
+        if not (isinstance(speed_momentum, Real) and 0 < speed_momentum <= 1):
+            raise SaflError(
+                f"speed_momentum must exceed 0, and be at most 1, not {speed_momentum!r}."
+            )
         self.compass = Compass(int(fewest), int(most), latest_time_factor, speed_momentum)
         keywords |= {"dispatch": self.compass, "trigger": self.compass}
         super().__init__(

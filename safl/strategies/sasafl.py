@@ -58,7 +58,7 @@ class SASAFL(UpdateRule):
         if not (isinstance(zeta, Real) and 0 < zeta <= 1):
             raise SaflError(f"zeta must exceed 0, and be at most 1, not {zeta!r}.")
         for name, count in (("epochs", epochs), ("steps_per_epoch", steps_per_epoch)):
-            if name in self.given and not (isinstance(count, Integral) and count > 0):
+            if count is not None and not (isinstance(count, Integral) and count > 0):
                 raise SaflError(f"{name} must be 1, 2, 3, ..., not {count!r}.")
         if epochs != USUAL_EPOCHS and not steps_per_epoch:
             raise SaflError("epochs would do nothing without steps_per_epoch. Give that too.")
