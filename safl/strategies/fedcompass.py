@@ -128,6 +128,7 @@ class FedCompass(UpdateRule):
         "round_deadline": "gives each group its own deadline, by its option latest_time_factor",
     }
     min_updates = 0  # at a group's deadline, all of its replies may be from earlier rounds
+    compass: Compass
 
     def __init__(
         self,
