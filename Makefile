@@ -30,7 +30,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadscope --no-loadscope-reorder \
 		--nbval --nbval-current-env tests notebooks
 
-# About 45 minutes on an otherwise idle machine. ARGS names some of the benchmarks.
+# About an hour on an otherwise idle machine. ARGS names some of the benchmarks.
 bench: $(INSTALLED) .venv-peers/installed
 	@$(BIN)/python -m benchmarks.run $(ARGS)
 
@@ -39,6 +39,8 @@ bench: $(INSTALLED) .venv-peers/installed
 	.venv-peers/bin/pip install --quiet --requirement $<
 	@# pfl names Python 3.12 as its last, and runs on this one.
 	.venv-peers/bin/pip install --quiet --ignore-requires-python pfl==0.6.0
+	.venv-peers/bin/pip install --quiet --no-deps --upgrade --target .venv-peers/safl-0.4.1 \
+		flwr==1.42.0 git+file://$(CURDIR)@493b246
 	@touch $@
 
 lab: $(INSTALLED)

@@ -1,6 +1,7 @@
 """Runs safl or a peer on an experiment, each in a fresh process."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -41,6 +42,12 @@ def peer(name, experiment, trial):
     return _run_peer(name, experiment, best) | best
 
 
+def untrained_update(settings, in_0_4_1=False):
+    paths = {"PYTHONPATH": str(PEERS_PYTHON.parents[1] / "safl-0.4.1")} if in_0_4_1 else {}
+    command = [sys.executable, HERE / "untrained.py", json.dumps(settings)]
+    return _last_line(command, env=os.environ | paths)
+
+
 def pace(found):
     """Seconds for each example. FLGo and APPFL also train the tasks that are open at the end."""
     return found["seconds"] / found["examples"]
@@ -59,6 +66,8 @@ def _run_peer(name, experiment, way):
             "buffer": experiment.degree,
             "rounds": experiment.num_server_rounds,
             "epochs": experiment.local_epochs,
+            "local_training": experiment.local_training,
+            "transform": experiment.transform,
             **way,
         }
         # Some peers bring Ray and Weights & Biases along. Neither is used, nor may call out.

@@ -1,6 +1,7 @@
 """The server's CPU time for one round of ten replies with 100 million weights each."""
 
 import logging
+import sys
 import time
 
 import numpy as np
@@ -34,3 +35,7 @@ def seconds_for_a_round(name, rounds=3):
     began = time.process_time()
     STRATEGIES[name]().start(safl.VirtualGrid(app, CLIENTS), arrays, rounds)
     return (time.process_time() - began) / rounds
+
+
+if __name__ == "__main__":
+    print(seconds_for_a_round(sys.argv[1]))

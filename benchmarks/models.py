@@ -1,5 +1,6 @@
-"""Models as a user would write them, for CIFAR-10. Both sides of a comparison build these."""
+"""Models and training as a user would write them. Both sides of a comparison use these."""
 
+import torch
 from torch import nn
 
 
@@ -24,3 +25,27 @@ class LSTM(nn.Module):
 
     def forward(self, images):
         return self.last(self.lstm(images.transpose(1, 2).flatten(2))[0][:, -1])
+
+
+class NextToken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(64, 8), nn.LSTM(8, 64, batch_first=True)
+        self.last = nn.Linear(64, 64)
+
+    def forward(self, tokens):
+        return self.last(self.lstm(self.embedding(tokens))[0]).mT
+
+
+def clipped_adam(model, batches, task):
+    optimizer = torch.optim.Adam(model.parameters(), 0.001)
+    for inputs, targets in batches:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), targets).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+def shift_and_flip(images, rng):
+    shifted = images.roll(rng.integers(-4, 5, 2).tolist(), (2, 3))
+    return shifted.flip(3) if rng.random() < 0.5 else shifted

@@ -7,12 +7,14 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from timeit import repeat
 
+import numpy as np
 from joblib import cpu_count
 
 import safl
 from benchmarks import large_model, server_cpu, stock_flower
-from benchmarks.contenders import ours, pace, peer
+from benchmarks.contenders import ours, pace, peer, untrained_update
 from paper import safa
 from safl.errors import unknown
 from safl.experiments.cost import model_bytes
@@ -170,12 +172,87 @@ def server():
 
 
 def large():
-    (beside, theirs), *others = (
-        (n, large_model.seconds_for_a_round(n)) for n in large_model.STRATEGIES
-    )
+    """In turns, as the first to ask the system for fresh memory pays more for it."""
+    names = list(large_model.STRATEGIES)
+    turns = [[_seconds("large_model", name) for name in names] for _ in range(2)]
+    (beside, theirs), *others = zip(names, np.min(turns, axis=0), strict=True)
     for name, mine in others:
         work = f"Server CPU for a round of 100 million weights: {name}"
-        row(work, beside, f"{mine / theirs:.2f}×", f"{mine:.1f} s against {theirs:.1f} s")
+        row(work, beside, f"{mine / theirs:.2f}×", f"{mine:.2f} s against {theirs:.2f} s")
+
+
+def _seconds(module, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    return float(subprocess.check_output(command).split()[-1])
+
+
+def untrained():
+    racing = {"num_clients": 100, "client_rate_std": 0.5, "polling_interval": 0}
+    cases = {
+        "FedSaSync, 20 clients": {"number_slow": 4, "semiasync_deg": 16, "num_server_rounds": 1000},
+        "FedBuff, 100 clients": racing
+        | {"name": "FedBuff", "semiasync_deg": 10, "num_server_rounds": 2000},
+    }
+    for work, settings in cases.items():
+        mine, theirs = (untrained_update(settings, in_0_4_1) for in_0_4_1 in (False, True))
+        detail = f"{1e6 * mine:.0f} µs against {1e6 * theirs:.0f} µs"
+        row(f"An update with no training: {work}", "safl 0.4.1", f"{theirs / mine:.2f}×", detail)
+
+
+def step():
+    """One core's training, beside the rate at which it multiplies large matrices."""
+    import torch
+
+    from safl.learning.training import Learner, Lesson, initial_arrays
+    from safl.virtual.execution import isolated
+
+    learner, rng, matrix = (
+        Learner(CIFAR, load_data(CIFAR10)),
+        np.random.default_rng(0),
+        torch.rand(768, 768),
+    )
+    lesson = Lesson(initial_arrays(CIFAR), np.arange(3200), rng, CIFAR.learning_rate)
+    with isolated():
+        seconds = min(repeat(lambda: learner.train([lesson]), number=1, repeat=9)) / 100
+        peak = 2 * 768**3 / min(repeat(lambda: matrix @ matrix, number=1, repeat=30))
+    # The forward pass and the dense layers' gradients are 1.54 million operations an example, and
+    # the convolutions' gradients at most 0.42 million, since pooling keeps a quarter.
+    least = 32 * 1.96e6 / peak
+    detail = f"{1e3 * seconds:.2f} ms against {1e3 * least:.2f} ms at {peak / 1e9:.0f} GFLOP/s"
+    row(
+        "A step of the papers' CNN on one core",
+        "its arithmetic alone",
+        f"{least / seconds:.0%}",
+        detail,
+    )
+
+
+def seams():
+    images, labels = load_data(CIFAR10).train
+    tokens = np.random.default_rng(0).integers(64, size=(50_000, 21))
+    for size, rows, rounds in [("5,000 rows", 5000, 10), ("50,000 rows", 50_000, 3)]:
+        pictures, text = (
+            safl.own_data(name, (x[:rows], y[:rows]), (x[-1000:], y[-1000:]))
+            for name, x, y in [
+                ("pictures", images, labels),
+                ("text", tokens[:, :-1], tokens[:, 1:]),
+            ]
+        )
+        cases = {
+            "`local_training`": {"local_training": "models:clipped_adam"},
+            "`transform`": {"transform": "models:shift_and_flip"},
+            "`partition` and `fleet`": {"partition": np.arange(rows) % 10, "fleet": "phones"},
+            "Targets by token": {"dataset_name": text, "model": "models:NextToken"},
+        }
+        for work, settings in cases.items():
+            base = CIFAR.replace(**{"dataset_name": pictures} | settings)
+            experiment, trial = (base.replace(num_server_rounds=n) for n in (rounds, 1))
+            against(f"{work}, {size}, {rounds} rounds", experiment, trial, "a plain loop")
+    for rounds, epochs in [(20, 1), (20, 20)]:
+        mine = _seconds("flower_app", "safl", 1, rounds, epochs)
+        theirs = min(_seconds("flower_app", "plain", n, rounds, epochs) for n in {1, cpu_count()})
+        work = f"`app`, the PyTorch example, {rounds} rounds of {epochs} epochs"
+        row(work, "a plain loop", f"{theirs / mine:.2f}×", f"{mine:.1f} s against {theirs:.1f} s")
 
 
 def untuned():
@@ -222,7 +299,10 @@ def waits():
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (fedavg, fedbuff, preprint, linear, scaling, memory, server, large, untuned, waits)
+    for each in (
+        *(memory, fedavg, fedbuff, preprint, linear, untuned, seams),
+        *(step, untrained, scaling, server, large, waits),
+    )
 }
 
 if __name__ == "__main__":

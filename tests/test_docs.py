@@ -25,7 +25,7 @@ PROGRAMS = {
 COMMANDS = [
     line
     for page in PAGES
-    for line in re.findall(r"^safl (run (?!.*runtime=).*)", page.read_text(), re.M)
+    for line in re.findall(r"^safl (run (?!.*(?:runtime|app)=).*)", page.read_text(), re.M)
 ]
 STRATEGY_LINES = sorted(
     {line for page in PAGES for line in re.findall(r"^strategy = safl.*", page.read_text(), re.M)}
@@ -106,7 +106,32 @@ def virtual_grid(result, **_):
     assert result.arrays["0"].numpy().tolist() == [2.5, 2.5]
 
 
+def comparison(tuned, table, **_):
+    assert [each.run_id for each in tuned] == [safl.Experiment().run_id] * 2
+    assert table["seeds"].tolist() == [3, 3] and table.loc["FedSaSync", "speedup"] > 2
+    assert r"\label{tab:methods}" in Path("table.tex").read_text()
+    assert Path("curves.pdf").stat().st_size
+
+
+def own_loop(result, **_):
+    assert result.rounds["accuracy"].iloc[-1] > 0.8
+    assert result.rounds["train_loss"].is_monotonic_decreasing
+
+
+def scaffold(runs, **_):
+    plain, corrected = runs.summary()["final_loss"]
+    assert corrected < plain
+
+
+def own_split(by_id, two_labels, **_):
+    assert (by_id.num_clients, two_labels.num_clients) == (40, 10)
+
+
 VALUES = {
+    "comparing.md-0": comparison,
+    "own-client.md-0": own_loop,
+    "own-client.md-1": scaffold,
+    "own-client.md-2": own_split,
     "README.md-0": three_strategies,
     "first-study.md-0": first_study,
     "own-study.md-0": own_strategy,

@@ -4,6 +4,7 @@ import runpy
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import work
 from torch import nn
@@ -27,13 +28,28 @@ def batches(inputs, labels):
     if job.shuffle:
         order = torch.randperm(len(labels))
         inputs, labels = inputs[order], labels[order]
-    return zip(inputs.split(job.batch_size), labels.split(job.batch_size), strict=True)
+    some = inputs.split(job.batch_size)
+    some = (own(job.transform)(each, rng) for each in some) if job.transform else some
+    return zip(some, labels.split(job.batch_size), strict=True)
+
+
+def own(name):
+    return builders[name.removeprefix("models:")]
+
+
+def sgd(model, batches, task):
+    optimizer = torch.optim.SGD(model.parameters(), job.learning_rate, job.momentum)
+    for inputs, labels in batches:
+        optimizer.zero_grad()
+        loss_of(model(inputs), labels).backward()
+        optimizer.step()
 
 
 clients, (test_inputs, test_labels) = work.shards(), work.load("test")
 builders = {"cnn": work.CNN, "resnet18": resnet18, "svm": lambda: nn.Linear(35, 1)}
 builders |= runpy.run_path(Path(__file__).parents[1] / "models.py")
-model = builders[job.model.removeprefix("models:")]()
+model, rng = own(job.model)(), np.random.default_rng(0)
+train = own(job.local_training) if job.local_training else sgd
 loss_of = squared_hinge if job.model == "svm" else cross_entropy
 rows = sum(len(labels) for _, labels in clients)
 torch.optim.SGD(model.parameters())  # its first use loads a compiler
@@ -43,12 +59,7 @@ for _ in range(job.rounds):
     mean = dict.fromkeys(start, 0)
     for inputs, labels in clients:
         model.load_state_dict(start)
-        optimizer = torch.optim.SGD(model.parameters(), job.learning_rate, job.momentum)
-        for _ in range(job.epochs):
-            for some_inputs, some_labels in batches(inputs, labels):
-                optimizer.zero_grad()
-                loss_of(model(some_inputs), some_labels).backward()
-                optimizer.step()
+        train(model, (batch for _ in range(job.epochs) for batch in batches(inputs, labels)), None)
         for name, value in model.state_dict().items():
             mean[name] += value * (len(labels) / rows)
     model.load_state_dict(mean)

@@ -4,6 +4,7 @@ import os
 import re
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,7 @@ from paper.options import Options
 from paper.results_folder import ResultsFolder
 from paper.text import as_csv, as_markdown
 from safl.analysis.style import paper_style
+from safl.analysis.table import Comparison
 from safl.errors import SaflError, unknown
 from safl.experiments.cost import Missing
 from safl.experiments.experiment import by_field_name
@@ -89,6 +91,15 @@ class Notebook:
             raise SaflError(f"seeds is how many seeds to run, from 1 to 1000, not {seeds!r}.")
         return range(first, first + seeds)
 
+    @staticmethod
+    def accuracy(target: Any) -> float:
+        if not (isinstance(target, int | float) and 0 < target <= 1):
+            raise SaflError(f"target is an accuracy above 0 and up to 1, not {target!r}.")
+        return target
+
+    def store_in(self, folder: str) -> safl.Store:
+        return replace(self.store, root=self.store.root / folder)
+
     def changes(self, settings: Any, fixed: Iterable[str] = ()) -> dict[str, Any]:
         """The reader's `settings` under their Python names. The notebook sets those in `fixed`."""
         if not isinstance(settings := self.value(settings) or {}, Mapping):
@@ -153,6 +164,11 @@ class Notebook:
         self._report({})
         linked = f"{text} [Full table]({self._link(f'{stem}.csv')})"
         display({"text/markdown": linked, "text/plain": csv}, raw=True)
+
+    def comparison(self, name: str, table: Comparison, caption: str) -> None:
+        shown = table.filter(regex="^(seconds|speedup|final|seeds|pairs|misses)").as_text()
+        full = pd.DataFrame(table).reset_index()
+        self.table(name, full, shown.reset_index(names="Contender"), caption)
 
     def judge(self, evidence: Evidence, *claims: Claim) -> None:
         """Shows the verdicts, which also go into claims.md."""

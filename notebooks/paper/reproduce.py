@@ -23,7 +23,7 @@ from safl.runs.dispatch import check_device
 
 TRAINING = (
     *("convergence", "non_iid", "scalability", "differences"),
-    *("heterogeneity", "safa", "leaderboard"),
+    *("heterogeneity", "safa", "leaderboard", "your_method", "your_app"),
 )
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")

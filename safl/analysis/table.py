@@ -53,12 +53,12 @@ class Comparison(pd.DataFrame):
         return cells.to_latex(buf, **ours | {"escape": False} | options)
 
     def __repr__(self) -> str:
-        return f"{self._on_one_line().to_string()}\n{self.caption}"
+        return f"{self.as_text().to_string()}\n{self.caption}"
 
     def _repr_html_(self) -> str:
-        return f"{self._on_one_line().to_html()}<p>{html.escape(self.caption)}</p>"
+        return f"{self.as_text().to_html()}<p>{html.escape(self.caption)}</p>"
 
-    def _on_one_line(self) -> pd.DataFrame:
+    def as_text(self) -> pd.DataFrame:
         return self._cells().map(_unbroken).rename(columns=_unbroken)
 
     def _cells(self) -> pd.DataFrame:

@@ -152,6 +152,11 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
             return Project(Path(self.app)).likely_rounds(self.app_config)
         return self.num_server_rounds
 
+    @field_serializer("app")
+    def _app_as_data(self, folder: str | None) -> str | None:
+        """Its text tells it apart, so its runs stay current when it is moved."""
+        return folder and Path(folder).name
+
     @field_serializer("partition")
     def _partition_as_data(self, name: str | None) -> str | None:
         return name and str(name)
@@ -197,7 +202,7 @@ def _defaults_of_app(given: dict[str, Any]) -> dict[str, Any]:
     """It also makes the given path absolute."""
     folder = Path(str(given["app"])).expanduser().resolve()
     project = Project(folder.parent if folder.name == "pyproject.toml" else folder)
-    given["app"], name = str(project.folder), f"{APP}{project.folder}"
+    given["app"], name = str(project.folder), APP + project.folder.name
     if not is_app(str(given.pop("dataset_name", name))):
         raise SaflError("An app brings its own data. Leave out dataset-name.")
     project.run_config(changes if isinstance(changes := given.get("app_config"), dict) else None)

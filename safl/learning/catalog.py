@@ -1,7 +1,6 @@
 """The built-in data sets and models, with the papers' settings for each."""
 
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +53,7 @@ class DatasetSpec:
 
 
 CIFAR10, MNIST, MNIST_5K = "uoft-cs/cifar10", "ylecun/mnist", "mnist-5k"
-APP = "app:"  # and then its folder
+APP = "app:"  # and then its folder's name
 BOSTON, KDD = "boston", "kddcup99"
 
 DATASETS = {
@@ -121,5 +120,5 @@ def is_app(name: str) -> bool:
 def defaults_of(name: str) -> DatasetSpec:
     """What is known of a data set without loading it."""
     if is_app(name):  # for guesses at its cost, it is taken to be as large as CIFAR-10
-        return replace(DATASETS[CIFAR10], title=f"the app {PurePath(name).name}")
+        return replace(DATASETS[CIFAR10], title=f"the app {name.removeprefix(APP)}")
     return DATASETS.get(name) or DatasetSpec(title=name.rpartition("@")[0] or name)

@@ -16,7 +16,6 @@ import numpy as np
 from safl.errors import SaflError
 from safl.files import atomic_folder, cache_root
 from safl.learning.catalog import (
-    APP,
     BOSTON,
     DATASETS,
     KDD,
@@ -78,7 +77,7 @@ class DataInMemory(Data):
 
 
 class AppData(Data):
-    """An app's folder, whose own code loads the rows."""
+    """It has no rows, as an app's own code loads them."""
 
     @property
     def about(self) -> dict[str, str | bool]:
@@ -121,7 +120,7 @@ def load_data(name: str, fingerprint: str | None = None) -> Data:
 
     On another machine, `fingerprint` makes sure that its copy is the server's.
     """
-    data = AppData(Path(name.removeprefix(APP))) if is_app(name) else _find_or_decode(name)
+    data = AppData(Path()) if is_app(name) else _find_or_decode(name)
     if fingerprint and fingerprint != data.about["fingerprint"]:
         raise SaflError(f"This node's {name} is not the server's. Give every node the same copy.")
     return data

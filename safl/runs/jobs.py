@@ -115,6 +115,8 @@ def distinct(experiments: list[Experiment]) -> list[Experiment]:
     firsts: dict[Experiment, Experiment] = {}
     for experiment in experiments:
         first = firsts.setdefault(experiment, experiment)
+        if first.app != experiment.app:
+            raise SaflError(f"{first.app} and {experiment.app} have one name. Rename a folder.")
         for one, other in zip(first.own_code, experiment.own_code, strict=True):
             if one != other and own_code.resolve(one) is not own_code.resolve(other):
                 raise SaflError(

@@ -123,7 +123,7 @@ def test_every_committed_file_belongs_to_a_notebook():
 
 def test_the_stored_runs_are_tables_of_30_mb_at_most():
     store = resource("data/runs/paper")
-    files = [path for path in store.glob("[!.]*/*") if path.parent.name != "exact"]
-    files += store.glob("exact/[!.]*/*")
+    files = [path for path in store.glob("**/[!.]*/[!.]*") if path.is_file()]
+    files = [path for path in files if not path.parent.name.startswith(".")]
     assert {path.suffix for path in files} == {".csv", ".json", ".jsonl"}
     assert sum(path.stat().st_size for path in files) <= 30e6

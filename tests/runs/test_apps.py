@@ -74,6 +74,12 @@ def test_a_sweep_is_stored_until_the_app_is_edited(app, tmp_path):
     edit(app, "client_app.py", "-2.0", "-4.0")
     edited, later = swept()
     assert first == again and min(later) > max(first) and len(runs.summary()) == 6
+    moved = shutil.copytree(app, tmp_path / "moved" / app.name)
+    (found,) = safl.sweep(base.replace(app=moved), store=app / "runs")
+    assert found.provenance["finished_at"] in later
+    with pytest.raises(safl.SaflError, match="have one name"):
+        safl.sweep(base, app=[app, moved], store=None)
+    assert list(runs.compare(metric="loss", target=2).index)[0] == "the app's own"
     assert edited[0].rounds["loss"][0] > 2 * runs[0].rounds["loss"][0]
 
 
