@@ -9,14 +9,15 @@ from threading import Event
 from typing import Any
 
 from flwr.app import Message
-from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode, SType
 from flwr.serverapp import Grid
+from flwr.serverapp.strategy import fedavg, fedxgb_cyclic, strategy_utils
 from flwr.serverapp.strategy import strategy as stock_loop
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-__all__ = ["ErrorCode", "Run"]
+__all__ = ["ErrorCode", "Run", "SType"]
 
 FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
 
@@ -35,8 +36,8 @@ def set_message_id(message: Message, message_id: str) -> None:
     message.metadata.__dict__["_message_id"] = message_id
 
 
-def let_grids_keep_time(kind: type[Grid]) -> None:
-    """Flower's strategies poll for replies on the wall clock. Such a grid has its own."""
+def let_grids_keep_time(kind: type[Any]) -> None:
+    """Flower's strategies poll for replies and nodes on the wall clock. Such a grid has its own."""
     polling = stock_loop.send_and_receive  # type: ignore[attr-defined]
 
     def send_and_receive(grid: Grid, messages: Any, timeout: float) -> Any:
@@ -44,7 +45,16 @@ def let_grids_keep_time(kind: type[Grid]) -> None:
             return grid.send_and_receive(messages, timeout=timeout)
         return polling(grid, messages, timeout)
 
+    sampling = strategy_utils.sample_nodes
+
+    def sample_nodes(grid: Grid, min_available_nodes: int, sample_size: int) -> Any:
+        if isinstance(grid, kind):
+            grid.wait_for_nodes(max(min_available_nodes, sample_size))
+        return sampling(grid, min_available_nodes, sample_size)
+
     vars(stock_loop)["send_and_receive"] = send_and_receive
+    for module in (strategy_utils, fedavg, fedxgb_cyclic):
+        vars(module)["sample_nodes"] = sample_nodes
 
 
 def is_simulation(grid: Grid) -> bool:

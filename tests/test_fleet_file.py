@@ -117,3 +117,57 @@ def test_a_client_whose_tasks_take_hours_counts(tmp_path):
         safl.Experiment(fleet_file=path, train=False, name="FedAvg", num_server_rounds=1)
     )
     assert (run.rounds["time"].item(), run.rounds["updates"].item()) == (9000, 2)
+
+
+PROFILES = "client,batches_per_second,up_mbps,start,end\na,1.5,2,0,10\na,,,20,inf\nb,3,0.25,,\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PROFILES,
+        "Our phones\n\n" + PROFILES.replace(",", ";").replace(".", ",").upper(),
+        PROFILES.replace("_", " ").replace(",", "\t").replace("\n", "\r\n\r\n"),
+        PROFILES.replace("_", "-").replace("a,,,", "A,1.5,2,"),
+    ],
+)
+def test_speeds_links_and_spells_as_people_save_them(text, saved):
+    stored = safl.Experiment(fleet_file=saved(text)).settings()
+    assert (stored["num-clients"], stored["batches-per-second"]) == (2, [1.5, 3])
+    assert (stored["up-mbps"], stored["down-mbps"]) == ([2, 0.25], None)
+    assert stored["fleet-spells"] == [[[0, 10], [20, None]], None]
+    assert safl.Experiment.from_settings(stored).settings() == stored
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("client,start,end\na,5,4\n", "row 2: the spell ends before it starts"),
+        ("client,start,end\na,5,\n", "row 2: `end` is ''"),
+        ("client,start,end\na,08:00,09:00\n", "row 2: `start` is '08:00'"),
+        ("client,start,end\na,1700000000,1700000009\n", "row 2: .* from the start of the run"),
+        ("client;start;end\na;0;3.600\n", "row 2: '3.600' could be"),
+        ("client,start,end\na,,\n", "no figure"),
+        ("client,up_mbps,Up Mbps\na,1,2\n", "row 1 has two columns named `up_mbps`"),
+        ("client,up_mbps\na,0\n", "row 2: `up_mbps` is 0"),
+        ("client,up_mbps\na,1\na,2\n", "row 3: client a has `up_mbps` 2, and 1 above"),
+        ("client,up_mbps\na,1\nb,\n", "client b has no up-mbps"),
+    ],
+)
+def test_unclear_figures_are_refused(text, message, saved):
+    with pytest.raises(safl.SaflError, match=f"fleet.csv: .*{message}"):
+        safl.Experiment(fleet_file=saved(text))
+
+
+def test_files_are_joined_by_name(saved, tmp_path):
+    times = saved("client,seconds,start,end\nb,2,noon,later\na,1,0,1\n")
+    (spells := tmp_path / "spells.csv").write_text("client,start,end\nB,5,9\n")
+    joined = safl.Experiment(fleet_file=[times, spells])
+    assert (joined.fleet_seconds, joined.fleet_spells) == (((1,), (2,)), (None, ((5, 9),)))
+    with pytest.raises(safl.SaflError, match="both give fleet-spells"):
+        joined.replace(fleet_file=[spells, spells])
+    with pytest.raises(safl.SaflError, match="gives fleet-spells. Leave that setting out"):
+        joined.replace(fleet_spells=[None, None])
+    spells.write_text("client,start,end\nc,5,9\n")
+    with pytest.raises(safl.SaflError, match="client c has no fleet-seconds"):
+        safl.Experiment(fleet_file=[times, spells])

@@ -65,7 +65,7 @@ def test_the_two_seeds_are_independent():
 def test_batches_link_and_sleep_add_up():
     experiment = safl.Experiment(
         num_clients=2, batches_per_second=[100, 50], batch_size=40, link_mbps=16, number_slow=1
-    )
+    ).replace(model_megabytes=10)
     latency = build_fleet(experiment, None).latency
     assert [latency(0, 0), latency(1, 0)] == [500 / 100 + 2 * 5 + 5, 500 / 50 + 2 * 5]
 

@@ -51,6 +51,7 @@ _COMMON = Experiment(
     shuffle=False,
     momentum=0,
     link_mbps=1.4,
+    model_megabytes=10,  # the paper charges so much for every model
     polling_interval=0,
 )
 # Five draws decide most of Task 1's timing, so these are the authors' (wingter562/SAFA).

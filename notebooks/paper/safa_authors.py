@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from safl import Experiment
 from safl.experiments.assembly import build_clients, build_fleet
-from safl.fleet.speeds import batches_per_second, transfer_seconds
+from safl.fleet import transfer_seconds
+from safl.fleet.speeds import batches_per_second
 from safl.learning.data import Data
 from safl.learning.splits import shards
 from safl.seeds import keyed_rng
@@ -74,7 +75,7 @@ class _Timing:
         self._experiment, clients = experiment, experiment.num_clients
         self._quota = quota(clients, experiment.fraction_train)
         self._limit = experiment.round_deadline or experiment.timeout
-        self._transfer = transfer_seconds(experiment.model_megabytes, experiment.link_mbps)
+        self._transfer = transfer_seconds(experiment.model_megabytes or 0, experiment.link_mbps)
         latency = build_fleet(experiment, None).latency
         whole = np.array([latency(client, 1) for client in range(clients)])
         self._training, self._charged = whole - 2 * self._transfer, np.minimum(whole, self._limit)

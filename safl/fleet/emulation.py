@@ -4,11 +4,13 @@ import math
 import time
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Error, Message, MessageType
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
+from safl.arrays import values_of
+from safl.errors import SaflError
 from safl.fleet import Fleet, Latency
-from safl.flower_internals import seconds_spent_starting
+from safl.flower_internals import SType, seconds_spent_starting
 from safl.records import held_in, record, records_in
 
 TIMING_RECORD = "safl.timing"
@@ -45,9 +47,13 @@ def delay_mod(latency: Latency | Fleet) -> Mod:
         counter: Any = context.state.config_records.get(TIMING_RECORD, {"tasks": 0})
         context.state[TIMING_RECORD] = ConfigRecord({"tasks": counter["tasks"] + 1})
         sent_at, steps = in_config(message, SENT_AT) or 0.0, in_config(message, LOCAL_STEPS)
-        seconds, crashes = fleet.fate(client, counter["tasks"], sent_at, steps)
+        size = bytes_in(message) if fleet.needs_sizes else 0
+        seconds, crashes = fleet.fate(client, counter["tasks"], sent_at, steps, size)
         reply = Message(Error(*CRASH), reply_to=message) if crashes else call_next(message, context)
-        if (crashes and fleet.silent_crashes) or (fleet.offline_prob and seconds == math.inf):
+        if fleet.needs_sizes and seconds < math.inf:
+            seconds += fleet.upload_seconds(client, bytes_in(reply), sent_at, sent_at + seconds)
+        is_away = (fleet.offline_prob or fleet.availability) and seconds > fleet.timeout
+        if (crashes and fleet.silent_crashes) or is_away:
             seconds = fleet.timeout + 0.1  # by then the server has given up
         if seconds == math.inf:
             raise TimeoutError("This task is never answered.")  # to sleep would block the node
@@ -60,6 +66,20 @@ def delay_mod(latency: Latency | Fleet) -> Mod:
 
 def is_training(message: Message) -> bool:
     return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def bytes_in(message: Message) -> float:
+    """The raw values of all its arrays, unless a client tells what it would send."""
+    records = records_in(message)
+    if UPLOAD_RECORD in records:
+        told = records[UPLOAD_RECORD].get("bytes")
+        if not (isinstance(told, int | float) and 0 <= told < math.inf):
+            raise SaflError(f"A client's upload is {told!r} bytes; it must be 0 or more.")
+        return told
+    arrays = (
+        a for each in records.values() if isinstance(each, ArrayRecord) for a in each.values()
+    )
+    return sum(values_of(a).nbytes if a.stype == SType.NUMPY else len(a.data) for a in arrays)
 
 
 def report_timing(reply: Message, client: int, seconds: float) -> None:

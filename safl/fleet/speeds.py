@@ -4,14 +4,18 @@ import math
 from collections.abc import Callable
 from dataclasses import fields
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from safl.fleet import Fleet, Latency
+from safl.errors import SaflError
+from safl.fleet import Fleet, Latency, Mbps, transfer_seconds
+from safl.fleet.own import explaining
+from safl.fleet.phones import PHONES, phone_latency, phone_links
 from safl.fleet.settings import FleetSettings
 from safl.seeds import keyed_rng
+from safl.settings import kebab
 
 _STEPS_PER_TASK = 100  # AFL-Sim's default, to which its rates are taken to refer
 
@@ -32,23 +36,73 @@ class Workload(NamedTuple):
             return self.local_epochs
         return self.local_steps * self.batch_size / self.shard_sizes.mean().item()
 
+    @property
+    def batches(self) -> list[float]:
+        """In each client's task."""
+        if self.local_steps:
+            return [self.local_steps] * len(self.shard_sizes)
+        return (self.local_epochs * self.shard_sizes / self.batch_size).tolist()
+
 
 def fleet_for(settings: FleetSettings, work: Workload) -> Fleet:
-    working = _working(settings, work)
+    """Transfers whose size is known beforehand become part of its `latency`."""
+    chosen = _chosen(settings)
+    working = chosen.pop("latency", None) or _working(settings, work)
+    transfers = _take_known_transfers(chosen, work)
     sleep = work.epochs * settings.slow_sleep_seconds
-    transfers = 2 * transfer_seconds(settings.model_megabytes, settings.link_mbps)
     number_slow, startup = settings.number_slow, settings.startup_seconds
+    own_overhead, own_sleep = chosen.pop("overhead", None), chosen.pop("sleep", None)
 
     def latency(client: int, task: int) -> float:
-        waiting = transfers + sleep * (client < number_slow) + startup * (task == 0)
+        waiting = transfers[client] + sleep * (client < number_slow) + startup * (task == 0)
         return working(client, task) + waiting
 
+    def overhead(client: int, task: int) -> float:
+        own = own_overhead(client, task) if own_overhead else 0.0
+        return own + transfers[client] + startup * (task == 0)
+
+    if own_sleep and settings.drifting_slow:
+        raise SaflError("The fleet has its own sleep. Leave out drifting-slow.")
+    drifting = _drifting_sleep(settings, sleep) if settings.drifting_slow else own_sleep
+    chosen.setdefault("steps_per_task", work.local_steps or work.batches.__getitem__)
+    return Fleet(latency, sleep=drifting, overhead=overhead, **chosen)
+
+
+def _chosen(settings: FleetSettings) -> dict[str, Any]:
+    """A Fleet's fields, from the settings and from the user's own. Only one may give each."""
     shared = {field.name for field in fields(Fleet)} & FleetSettings.model_fields.keys()
-    faults = {name: getattr(settings, name) for name in shared}
-    drifting = _drifting_sleep(settings, sleep) if settings.drifting_slow else None
-    batches = (work.local_epochs * work.shard_sizes / work.batch_size).tolist()
-    faults["steps_per_task"] = work.local_steps or batches.__getitem__
-    return Fleet(latency, seed=settings.timing_seed, sleep=drifting, **faults)
+    chosen = {name: getattr(settings, name) for name in shared}
+    chosen |= {"seed": settings.timing_seed, "spells": settings.fleet_spells}
+    links: tuple[Mbps, Mbps] = settings.link_mbps, settings.link_mbps
+    if settings.fleet == PHONES and not settings.link_mbps:
+        links = phone_links(settings.num_clients, settings.timing_seed)
+    for name, mbps in zip(("down_mbps", "up_mbps"), links, strict=True):
+        chosen[name] = chosen[name] or mbps
+    if not (own := settings.users_fleet()):
+        return chosen
+    own.check_clients(settings.num_clients)
+    for name, value in own.given.items():
+        if name == "timeout" and value != settings.timeout:
+            raise SaflError(f"The fleet's timeout is {value:g}. Give the experiment the same.")
+        is_set = name in settings.model_fields_set or name in ("down_mbps", "up_mbps", "spells")
+        if is_set and chosen[name] is not None and chosen[name] != value:
+            raise SaflError(f"The fleet and the settings both give {kebab(name)}. Keep one.")
+    latency = explaining(own.latency)
+    for client in (0, settings.num_clients - 1):  # a wrong signature or a short list shows at once
+        latency(client, 0)
+    return chosen | own.given | {"latency": latency}
+
+
+def _take_known_transfers(chosen: dict[str, Any], work: Workload) -> list[float]:
+    """Each client's seconds both ways. Links stay in `chosen` if messages must be measured."""
+    clients, megabytes = range(len(work.shard_sizes)), chosen["model_megabytes"]
+    has_links = chosen["down_mbps"] or chosen["up_mbps"]
+    if has_links and not megabytes and work.payload_bytes:
+        megabytes = work.payload_bytes() / 1e6
+    if not has_links or megabytes is None:
+        return [0.0] * len(clients)
+    links = chosen.pop("down_mbps"), chosen.pop("up_mbps")
+    return [sum(transfer_seconds(megabytes, mbps, client) for mbps in links) for client in clients]
 
 
 def drifting_slow_set(settings: FleetSettings, spell: int) -> frozenset[int]:
@@ -61,10 +115,6 @@ def drifting_slow_set(settings: FleetSettings, spell: int) -> frozenset[int]:
 def _drifting_sleep(settings: FleetSettings, seconds: float) -> Callable[[int, float], float]:
     slow_in = lru_cache(maxsize=1)(partial(drifting_slow_set, settings))
     return lambda client, now: seconds * (client in slow_in(int(now / settings.drift_seconds)))
-
-
-def transfer_seconds(megabytes: float, mbps: float | None) -> float:
-    return 8 * megabytes / mbps if mbps else 0.0
 
 
 def client_rates(settings: FleetSettings) -> NDArray[np.float64]:
@@ -84,14 +134,14 @@ def batches_per_second(settings: FleetSettings) -> NDArray[np.float64]:
 def _working(settings: FleetSettings, work: Workload) -> Latency:
     if settings.fleet_seconds:
         return _replayed(settings)
+    if settings.fleet == PHONES:
+        return phone_latency(work.batches, settings.timing_seed)
     if settings.batches_per_second is None and settings.client_rate_std is None:
         return _two_speeds(settings, work)
     steps = work.local_steps
     seconds = [steps / _STEPS_PER_TASK if steps else work.local_epochs] * settings.num_clients
     if settings.batches_per_second is not None:
-        rows = work.local_epochs * work.shard_sizes
-        batches = work.local_steps or rows / work.batch_size
-        seconds = (batches / batches_per_second(settings)).tolist()
+        seconds = (np.array(work.batches) / batches_per_second(settings)).tolist()
     if settings.client_rate_std is None:
         return lambda client, task: seconds[client]
     means, seed = (seconds / client_rates(settings)).tolist(), settings.timing_seed

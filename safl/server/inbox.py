@@ -1,5 +1,6 @@
 """Polls for replies, and lets only usable ones through."""
 
+import math
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -59,31 +60,45 @@ class Inbox:
     def collect(
         self, server_round: int, model: ArrayRecord, is_last: bool, dispatch: Callable[[], None]
     ) -> Harvest:
-        """Poll until the strategy has enough, nothing is outstanding, or the time is up."""
+        """Send work. Poll until the strategy has enough, nothing is out, or the time is up."""
         strategy, (sending, trigger, merge), harvest = self.strategy, self.parts, Harvest()
+        roster, has_spells, has_any_come = self.ledger.roster, self.link.has_spells, False
+        sent_before = roster.tasks_sent
+        dispatch()
         round_ends = self.link.now + strategy.round_deadline
         most_held = None if trigger.takes_exactly else merge.most_held(model)
         while True:
-            busy_before = len(self.ledger.roster.busy)
+            busy_before, has_come = len(roster.busy), has_spells and roster.call_the_roll()
             self._take(server_round, model, harvest, most_held)
             if not self._is_full(harvest):
                 self._poll(server_round, model, harvest, most_held)
             if not self._is_full(harvest):  # or a reply that is due may not have been pulled yet
                 self._expire_tasks()
-            now = self.ledger.roster.now = self.link.now
+            now = roster.now = self.link.now
             is_enough = self._is_full(harvest) or trigger.has_enough(harvest.nodes, is_last)
             refills = sending.asynchronous and (not is_enough or sending.restarts_before_step)
             if refills and is_last and not is_enough:  # or a last wait for all would never end
                 refills = not trigger.has_enough(harvest.nodes, False)
-            if refills and len(self.ledger.roster.busy) < busy_before:
+            # Even a round that sends only once must find somebody to send to.
+            invites = has_spells and (
+                refills or (roster.tasks_sent == sent_before and not harvest.nodes)
+            )
+            if (refills and len(roster.busy) < busy_before) or (invites and has_come):
                 dispatch()
-            if is_enough or not self.ledger.in_flight or now + 1e-9 >= round_ends:
+            has_any_come |= has_come
+            # If it wants none of those who have come, no later one is likely to do.
+            invites = invites and not (has_any_come and roster.free and not roster.busy)
+            next_change = self.link.next_coming_or_going if invites else math.inf
+            is_idle = not self.ledger.in_flight and next_change == math.inf
+            if is_enough or is_idle or now + 1e-9 >= round_ends:
                 return harvest
             if now >= strategy.max_seconds:
                 harvest.out_of_time = True
                 return harvest
             expiry = self.ledger.oldest_dispatch + self.timeout
-            deadline = min(expiry, round_ends, strategy.max_seconds, trigger.ask_again_at)
+            deadline = min(
+                expiry, round_ends, strategy.max_seconds, trigger.ask_again_at, next_change
+            )
             self.link.wait_for_poll(strategy.polling_interval, deadline)
 
     def fail(self, task: Task, fault: Fault) -> None:

@@ -1,5 +1,6 @@
 """The server's line to its clients: messages and time, on a virtual or a wall clock."""
 
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -11,7 +12,13 @@ from flwr.app import DEFAULT_TTL, Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from safl.errors import SaflError
-from safl.flower_internals import ErrorCode, is_simulation, reply_signal, retry_downloads_sooner
+from safl.flower_internals import (
+    FIRST_NODE_ID,
+    ErrorCode,
+    is_simulation,
+    reply_signal,
+    retry_downloads_sooner,
+)
 from safl.records import with_content
 from safl.virtual.grid import VirtualGrid
 
@@ -31,6 +38,7 @@ class Link:
 
     nodes_can_join = True
     is_virtual = False
+    has_spells = False
 
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
@@ -58,6 +66,17 @@ class Link:
 
     def nodes(self) -> list[int]:
         return list(self.grid.get_node_ids())
+
+    def comings_and_goings(self) -> dict[int, bool]:
+        """Nodes that have come or gone since the last call, each with whether it is in.
+
+        A real grid has none: it only stops listing a node.
+        """
+        return {}
+
+    @property
+    def next_coming_or_going(self) -> float:
+        return math.inf
 
     def wait_for_nodes(self, needed: int, wanted: str, timeout: float) -> None:
         """`wanted` says which settings need so many."""
@@ -136,6 +155,25 @@ class VirtualLink(Link):
     grid: VirtualGrid
     nodes_can_join = False
     is_virtual = True
+
+    def __init__(self, grid: VirtualGrid) -> None:
+        super().__init__(grid)
+        self._attendance = grid.attendance()
+        self.has_spells = self._attendance is not None
+
+    def nodes(self) -> list[int]:
+        """Those that are away too."""
+        return list(self.grid.all_node_ids)
+
+    def comings_and_goings(self) -> dict[int, bool]:
+        if not self._attendance:
+            return {}
+        changed = self._attendance.advance(self.grid.now)
+        return {FIRST_NODE_ID + client: client not in self._attendance.away for client in changed}
+
+    @property
+    def next_coming_or_going(self) -> float:
+        return self._attendance.next_change - self._origin if self._attendance else math.inf
 
     def _clock(self) -> float:
         return self.grid.now

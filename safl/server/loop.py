@@ -1,13 +1,13 @@
 """Dispatch, collect, aggregate, evaluate. A strategy's parts say whom, when and how."""
 
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from functools import partial
 from logging import getLogger
 from typing import Any, NamedTuple
 
 import pandas as pd
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from safl.arrays import distance
@@ -57,6 +57,8 @@ class ServerLoop:
         self.evaluate_fn = evaluate_fn
         self.link = link_to(grid)
         self.ledger = Ledger()
+        if self.link.has_spells:
+            self.ledger.roster.follow(self.link.nodes(), self.link.comings_and_goings)
         parts.trigger.ask_again_at = math.inf
         for part in parts.distinct():
             part.options, part.roster = strategy, self.ledger.roster
@@ -91,6 +93,8 @@ class ServerLoop:
             self._evaluate_centrally(0)
             self.link.set_time(0.0)
         for server_round in range(len(self._rows) + 1, num_rounds + 1):
+            if self.link.has_spells:
+                self._wait_for_somebody()
             if reason := self._reason_to_stop():
                 self.result.stop_reason = reason
                 break
@@ -120,6 +124,21 @@ class ServerLoop:
         if self._checkpoints and not (is_ending and self.link.is_virtual):
             self._checkpoints.save(self._snapshot, self._tabulate, at_any_cost=rounds_left == 1)
 
+    def _wait_for_somebody(self) -> None:
+        """A round does not begin, nor its deadline run, while all are away and none has a task."""
+        link, roster, end = self.link, self.ledger.roster, self.strategy.max_seconds
+        roster.call_the_roll()
+        while not (roster.free or roster.busy) and link.now < end:
+            link.wait_for_poll(0, min(link.next_coming_or_going, end))
+            roster.call_the_roll()
+
+    def _without_the_absent(self, messages: Iterable[Message]) -> list[Message]:
+        if not self.link.has_spells:
+            return list(messages)
+        roster = self.ledger.roster
+        roster.call_the_roll()
+        return [each for each in messages if each.metadata.dst_node_id not in roster.away]
+
     def _reason_to_stop(self) -> str | None:
         if self.link.now >= self.strategy.max_seconds:
             return "max_seconds"
@@ -139,7 +158,6 @@ class ServerLoop:
         self._restart_laggards(server_round)
         self._keep_models(server_round)
         dispatch = partial(self._dispatch, server_round)
-        dispatch()
         harvest = self.inbox.collect(server_round, self.result.arrays, is_last, dispatch)
         collected, cpu_seconds = self.link.now, self.link.cpu_seconds() - cpu_before
         if harvest.out_of_time:
@@ -183,7 +201,8 @@ class ServerLoop:
         model, grid = self.result.arrays, self.link.grid
         now = self.ledger.roster.now = self.link.now
         config = record(ConfigRecord, held_in(self.train_config) | {SENT_AT: now})
-        messages = list(self.strategy.configure_train(server_round, model, config, grid))
+        offered = self.strategy.configure_train(server_round, model, config, grid)
+        messages = self._without_the_absent(offered)
         nodes = [message.metadata.dst_node_id for message in messages]
         for part in self.inbox.listeners:
             part.note_dispatch(nodes)
@@ -230,7 +249,7 @@ class ServerLoop:
         self._evaluated = _Moment(server_round, self.link.now)
         model, config, grid = self.result.arrays, self.evaluate_config, self.link.grid
         messages = self.strategy.configure_evaluate(server_round, model, config, grid)
-        self.evaluations.send(server_round, list(messages))
+        self.evaluations.send(server_round, self._without_the_absent(messages))
         self._evaluate_centrally(server_round)
         self.evaluations.poll()
         if not math.isnan(loss := self._measures(server_round)["loss"]):
