@@ -166,7 +166,7 @@ def test_files_are_joined_by_name(saved, tmp_path):
     assert (joined.fleet_seconds, joined.fleet_spells) == (((1,), (2,)), (None, ((5, 9),)))
     with pytest.raises(safl.SaflError, match="both give fleet-spells"):
         joined.replace(fleet_file=[spells, spells])
-    with pytest.raises(safl.SaflError, match="gives fleet-spells. Leave that setting out"):
+    with pytest.raises(safl.SaflError, match="file gives fleet-spells"):
         joined.replace(fleet_spells=[None, None])
     spells.write_text("client,start,end\nc,5,9\n")
     with pytest.raises(safl.SaflError, match="client c has no fleet-seconds"):

@@ -142,7 +142,7 @@ def test_the_built_in_client_sends_its_model():
         dataset_name="boston", num_clients=2, fleet=two_seconds, name="FedAvg", polling_interval=0
     )
     run = safl.run(base.replace(link_mbps=8e-6, num_server_rounds=1, fraction_evaluate=0))
-    assert run.rounds["time"].item() == 2 + 2 * 14 * 4  # 13 weights and a bias, at a byte a second
+    assert run.rounds["time"].item() == 2 + 2 * 13 * 4  # 12 weights and a bias, at a byte a second
 
 
 @pytest.mark.parametrize("mbps", [0, -1, [1, 0], [], "8", float("nan"), {0: 1}])

@@ -73,7 +73,7 @@ def test_a_run_extends_only_with_the_same_fleet(tmp_path):
     safl.run(BASE.replace(fleet=lambda c, t: 1), out=tmp_path)
     longer = BASE.replace(fleet=lambda c, t: 1, num_server_rounds=5)
     assert seconds(safl.run(longer, out=tmp_path)) == 5
-    with pytest.raises(safl.SaflError, match="fleet"):
+    with pytest.raises(safl.SaflError, match="Choose another folder"):
         safl.run(longer.replace(fleet=lambda c, t: 2), out=tmp_path)
 
 

@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import FedAdam, FedAvg
 
 import safl
 from safl.fleet.spells import Availability
-from safl.strategies.catalog import STRATEGIES
+from safl.strategies.catalog import STRATEGIES, built_in
 from tests.helpers import model, toy_app, value
 
 
@@ -32,7 +32,7 @@ def test_an_endless_spell_stops_the_repeating():
 
 
 def test_the_server_waits_for_somebody_and_evaluates_only_those_in():
-    strategy = safl.FedAvg(polling_interval=0, round_deadline=5)
+    strategy = built_in("FedAvg")(polling_interval=0, round_deadline=5)
     result = strategy.start(grid_with([[(100, 102.5)], [(200, 300)], []]), model(0), 4)
     assert result.rounds["time"].tolist() == [101, 102, 107, 112]
     assert result.rounds["evaluated_clients"].tolist() == [1, 1, 0, 0]
@@ -41,7 +41,7 @@ def test_the_server_waits_for_somebody_and_evaluates_only_those_in():
 
 def test_a_task_that_rests_for_longer_than_the_timeout_is_lost():
     grid = grid_with([[(0, 1.5)], [(200, 300)]])
-    result = safl.FedAvg(polling_interval=0).start(grid, model(0), 3, timeout=10)
+    result = built_in("FedAvg")(polling_interval=0).start(grid, model(0), 3, timeout=10)
     assert result.updates["outcome"].tolist() == ["aggregated", "timeout", "aggregated"]
     assert result.rounds["time"].tolist() == [1, 11, 201]
 
@@ -53,7 +53,7 @@ def test_an_asynchronous_round_sends_to_whoever_comes_until_it_is_full():
 
 
 def test_max_seconds_ends_the_wait():
-    result = safl.FedAvg(max_seconds=50).start(grid := grid_with([[(100, 200)]] * 2), model(0))
+    result = built_in("FedAvg")(max_seconds=50).start(grid := grid_with([[(100, 200)]] * 2), model(0))
     assert (result.stop_reason, len(result.rounds), grid.now) == ("max_seconds", 0, 50)
 
 
@@ -67,7 +67,7 @@ def test_spells_that_are_too_short_for_any_task_end_the_run():
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_every_strategy_finishes_and_sends_only_to_those_who_are_in(name, seed):
     rng = np.random.default_rng(seed)
-    spells = [np.sort(rng.choice(200, (2 * 2), False)).reshape(2, 2).tolist() for _ in range(5)]
+    spells = [np.sort(rng.choice(200, 4, replace=False)).reshape(2, 2).tolist() for _ in range(5)]
     spells.append([(200, 200)])  # never there
     settings = {"crash_prob": 0.1 * seed, "timeout": (3600, 20, 60)[seed], "run_id": seed}
     base = safl.Experiment(dataset_name="boston", fleet_spells=spells, num_server_rounds=60)
