@@ -20,6 +20,7 @@ def by_number(client, task):
 
 
 SLOW_LINKS = safl.Fleet(by_number, up_mbps=[8, 8, 1], model_megabytes=1)
+CRASHING = safl.Fleet(by_number, crash_prob=0.3)
 
 
 def seconds(run):
@@ -79,9 +80,10 @@ def test_a_run_extends_only_with_the_same_fleet(tmp_path):
 
 def test_a_fleets_faults_follow_the_runs_seed():
     base = BASE.replace(num_server_rounds=20)
-    own = base.replace(fleet=safl.Fleet(by_number, crash_prob=0.3))
+    own = base.replace(fleet=f"{__name__}:CRASHING")
     updates = safl.run(own).updates
     assert updates.equals(safl.run(base.replace(fleet=by_number, crash_prob=0.3)).updates)
+    assert updates.equals(safl.run(safl.Experiment.from_settings(own.settings())).updates)
     assert not updates.equals(safl.run(own.replace(run_id=2)).updates)
 
 

@@ -53,7 +53,9 @@ def test_an_asynchronous_round_sends_to_whoever_comes_until_it_is_full():
 
 
 def test_max_seconds_ends_the_wait():
-    result = built_in("FedAvg")(max_seconds=50).start(grid := grid_with([[(100, 200)]] * 2), model(0))
+    result = built_in("FedAvg")(max_seconds=50).start(
+        grid := grid_with([[(100, 200)]] * 2), model(0)
+    )
     assert (result.stop_reason, len(result.rounds), grid.now) == ("max_seconds", 0, 50)
 
 

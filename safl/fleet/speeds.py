@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from safl.errors import SaflError
 from safl.fleet import Fleet, Latency, Mbps, transfer_seconds
-from safl.fleet.own import explaining
+from safl.fleet.own import explaining, is_stored
 from safl.fleet.phones import PHONES, phone_latency, phone_links
 from safl.fleet.settings import FleetSettings
 from safl.seeds import keyed_rng
@@ -81,16 +81,23 @@ def _chosen(settings: FleetSettings) -> dict[str, Any]:
     if not (own := settings.users_fleet()):
         return chosen
     own.check_clients(settings.num_clients)
-    for name, value in own.given.items():
-        if name == "timeout" and value != settings.timeout:
-            raise SaflError(f"The fleet's timeout is {value:g}. Give the experiment the same.")
-        is_set = name in settings.model_fields_set or name in ("down_mbps", "up_mbps", "spells")
-        if is_set and chosen[name] is not None and chosen[name] != value:
-            raise SaflError(f"The fleet and the settings both give {kebab(name)}. Keep one.")
+    _refuse_clashes(own, chosen, settings)
     latency = explaining(own.latency)
     for client in (0, settings.num_clients - 1):  # a wrong signature or a short list shows at once
         latency(client, 0)
     return chosen | own.given | {"latency": latency}
+
+
+def _refuse_clashes(own: Fleet, chosen: dict[str, Any], settings: FleetSettings) -> None:
+    # A stored run has every setting, so there a default does not count as given.
+    asked = set() if is_stored(settings.fleet) else settings.model_fields_set
+    for name, value in own.given.items():
+        if name == "seed" or chosen.get(name) is None or chosen[name] == value:
+            continue
+        if name == "timeout":
+            raise SaflError(f"The fleet's timeout is {value:g}. Give the experiment the same.")
+        if name in asked or chosen[name] != getattr(Fleet, name):
+            raise SaflError(f"The fleet and the settings both give {kebab(name)}. Keep one.")
 
 
 def _take_known_transfers(chosen: dict[str, Any], work: Workload) -> list[float]:

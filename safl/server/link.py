@@ -163,7 +163,7 @@ class VirtualLink(Link):
 
     def nodes(self) -> list[int]:
         """Those that are away too."""
-        return list(self.grid.all_node_ids)
+        return list(self.grid.all_node_ids) if self.has_spells else super().nodes()
 
     def comings_and_goings(self) -> dict[int, bool]:
         if not self._attendance:
