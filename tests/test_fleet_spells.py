@@ -7,9 +7,14 @@ import pytest
 from flwr.serverapp.strategy import FedAdam, FedAvg
 
 import safl
+from safl import parts
 from safl.fleet.spells import Availability
-from safl.strategies.catalog import STRATEGIES, built_in
+from safl.strategies.catalog import STRATEGIES
 from tests.helpers import model, toy_app, value
+
+
+def waiting_for_all(**options):
+    return safl.Strategy(parts.EachRound(), parts.All(), parts.Mean(), **options)
 
 
 def grid_with(spells, seconds=1):
@@ -32,7 +37,7 @@ def test_an_endless_spell_stops_the_repeating():
 
 
 def test_the_server_waits_for_somebody_and_evaluates_only_those_in():
-    strategy = built_in("FedAvg")(polling_interval=0, round_deadline=5)
+    strategy = waiting_for_all(polling_interval=0, round_deadline=5)
     result = strategy.start(grid_with([[(100, 102.5)], [(200, 300)], []]), model(0), 4)
     assert result.rounds["time"].tolist() == [101, 102, 107, 112]
     assert result.rounds["evaluated_clients"].tolist() == [1, 1, 0, 0]
@@ -41,7 +46,7 @@ def test_the_server_waits_for_somebody_and_evaluates_only_those_in():
 
 def test_a_task_that_rests_for_longer_than_the_timeout_is_lost():
     grid = grid_with([[(0, 1.5)], [(200, 300)]])
-    result = built_in("FedAvg")(polling_interval=0).start(grid, model(0), 3, timeout=10)
+    result = waiting_for_all(polling_interval=0).start(grid, model(0), 3, timeout=10)
     assert result.updates["outcome"].tolist() == ["aggregated", "timeout", "aggregated"]
     assert result.rounds["time"].tolist() == [1, 11, 201]
 
@@ -53,9 +58,7 @@ def test_an_asynchronous_round_sends_to_whoever_comes_until_it_is_full():
 
 
 def test_max_seconds_ends_the_wait():
-    result = built_in("FedAvg")(max_seconds=50).start(
-        grid := grid_with([[(100, 200)]] * 2), model(0)
-    )
+    result = waiting_for_all(max_seconds=50).start(grid := grid_with([[(100, 200)]] * 2), model(0))
     assert (result.stop_reason, len(result.rounds), grid.now) == ("max_seconds", 0, 50)
 
 

@@ -80,9 +80,8 @@ class Inbox:
             if refills and is_last and not is_enough:  # or a last wait for all would never end
                 refills = not trigger.has_enough(harvest.nodes, False)
             # Even a round that sends only once must find somebody to send to.
-            invites = has_spells and (
-                refills or (roster.tasks_sent == sent_before and not harvest.nodes)
-            )
+            has_begun = roster.tasks_sent > sent_before or harvest.nodes
+            invites = has_spells and (refills or not has_begun)
             if (refills and len(roster.busy) < busy_before) or (invites and has_come):
                 dispatch()
             has_any_come |= has_come
@@ -96,10 +95,8 @@ class Inbox:
                 harvest.out_of_time = True
                 return harvest
             expiry = self.ledger.oldest_dispatch + self.timeout
-            deadline = min(
-                expiry, round_ends, strategy.max_seconds, trigger.ask_again_at, next_change
-            )
-            self.link.wait_for_poll(strategy.polling_interval, deadline)
+            deadline = min(expiry, round_ends, strategy.max_seconds, trigger.ask_again_at)
+            self.link.wait_for_poll(strategy.polling_interval, min(deadline, next_change))
 
     def fail(self, task: Task, fault: Fault) -> None:
         task.outcome = fault.outcome
