@@ -17,6 +17,7 @@ from flwr.serverapp import strategy as flower
 from safl.apps.project import Project
 from safl.errors import SaflError
 from safl.fleet.emulation import is_training
+from safl.flower_internals import has_main
 from safl.server.loop import EvaluateFn, ShouldStop
 from safl.server.tables import SemiAsyncResult
 from safl.strategies.strategy import Strategy
@@ -76,7 +77,7 @@ def host(
 ) -> SemiAsyncResult:
     project, seed = clients.project, clients.seed
     server = _component(project, "serverapp", ServerApp, seed)
-    if not server._main:
+    if not has_main(server):
         raise SaflError(
             "The ServerApp has a server_fn or a strategy of Flower's older interface, whose rounds "
             "safl cannot play. Move it to @app.main() and flwr.serverapp.strategy."

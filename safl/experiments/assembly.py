@@ -83,7 +83,7 @@ def build_strategy(work: Work) -> Strategy:
     if not work.data:
         keywords["fraction_evaluate"] = 0.0
     try:
-        with flower_log(logging.ERROR):  # its warning that evaluation is off would be wrong
+        with flower_log(logging.WARNING):
             strategy = kind(seed=experiment.timing_seed, checkpoint_dir=work.folder, **keywords)
     except TypeError as error:
         raise SaflError(
@@ -246,8 +246,11 @@ def _stand_in_model(experiment: Experiment) -> ArrayRecord:
 
 @contextmanager
 def flower_log(level: int, silent_outcomes: tuple[str, ...] = ()) -> Iterator[None]:
+    """Flower's warning that evaluation is off is left out, as the server then evaluates."""
+
     def is_told(record: logging.LogRecord) -> bool:
-        return getattr(record, "outcome", None) not in silent_outcomes
+        is_about_evaluation = str(record.msg).startswith("fraction_evaluate is set to 0")
+        return not is_about_evaluation and getattr(record, "outcome", None) not in silent_outcomes
 
     logger = logging.getLogger("flwr")
     before = logger.level

@@ -79,7 +79,7 @@ def test_a_sweep_is_stored_until_the_app_is_edited(app, tmp_path):
     assert found.provenance["finished_at"] in later
     with pytest.raises(safl.SaflError, match="have one name"):
         safl.sweep(base, app=[app, moved], store=None)
-    assert list(runs.compare(metric="loss", target=2).index)[0] == "the app's own"
+    assert runs.compare(metric="loss", target=2).index[0] == "the app's own"
     assert edited[0].rounds["loss"][0] > 2 * runs[0].rounds["loss"][0]
 
 
