@@ -89,6 +89,9 @@ WITHOUT_EFFECT = {
     ],
     "it gives the same values, but for rounding": [
         ("self.merged = 0.0", ""),
+        ("replies_held, bytes_held = ", ""),
+        ("for name in models[0]:", "0 -> 1"),
+        ("np.zeros(arrays[0].shape", "0 -> 1"),
         ("is_ours", ""),
         ("is Strategy.aggregate_train", ""),
         ("array.ndim > 1 else 1, -1)", "1 -> 2"),
@@ -99,6 +102,7 @@ WITHOUT_EFFECT = {
         ("self.total, self.peak = ", "0.0 -> 0.9"),
         ("if not self.rebase or sent == server_round", " and "),
         ("no_waiting = ", "0 -> 1"),
+        ("self.takes_late = False", ""),  # no reply is late before the first step
     ],
     "only a user's own app or wrapped strategy gets there": [
         ("dict.fromkeys(nodes, 0.0)", ""),

@@ -76,7 +76,7 @@ _TRIALS = (
     _Trial(12, 25, 4, {"polling_interval": 0.002}, Levelled, speeds=(1,), spread=0.25),
     _Trial(400, 5, 70, _AT_ONCE, Levelled),
     _Trial(2, 1, 2, only_for=Levelled, layers={"two blocks": (520, 530)}),
-    _Trial(4, 12, 1, {"server_learning_rate": 0.5, "epsilon": 0.3}, FADAS),
+    _Trial(4, 12, 2, {"server_learning_rate": 0.5, "epsilon": 0.3}, FADAS),
     _Trial(8, 60, 1, _AT_ONCE, FedCompass, crash_prob=0.1),
     _Trial(4, 20, 1, _AT_ONCE, FedCompass, speeds=(1, 3), spread=0),
     _Trial(8, 24, 2, _BY_LOSS, SASAFL),

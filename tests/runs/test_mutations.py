@@ -18,6 +18,7 @@ for tree, _, change in script.mutants(path):
     if change in wanted:
         print(script.verdict(path, tree, stored))
 """
+MEAN = "sum((each.delta.astype(np.float64) for each in updates))"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,8 @@ for tree, _, change in script.mutants(path):
         ("AutoSaSync", "levelled", ["512 -> 640", "0.4 -> 0.32000000000000006"]),
         ("AREA", "rule", ["max -> min", "max -> min"]),
         ("FedSA", "fedsa", ["4.0 -> 3.2"]),
+        ("FADAS", "fadas", [f"{MEAN} / len(updates) -> {MEAN} * len(updates)"]),
+        ("SASAFL", "sasafl", ["2 -> 3"]),
     ],
 )
 def test_a_changed_constant_outdates_a_run_and_the_same_code_does_not(name, file, changes):
