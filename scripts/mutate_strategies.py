@@ -90,6 +90,7 @@ WITHOUT_EFFECT = {
     "it gives the same values, but for rounding": [
         ("self.merged = 0.0", ""),
         ("replies_held, bytes_held = ", ""),
+        ("return max(self.replies_held", ""),
         ("for name in models[0]:", "0 -> 1"),
         ("np.zeros(arrays[0].shape", "0 -> 1"),
         ("is_ours", ""),
