@@ -57,6 +57,11 @@ def let_grids_keep_time(kind: type[Any]) -> None:
         vars(module)["sample_nodes"] = sample_nodes
 
 
+def has_main(server_app: Any) -> bool:
+    """Otherwise it is of Flower's older interface."""
+    return server_app._main is not None
+
+
 def is_simulation(grid: Grid) -> bool:
     """Whether `grid` belongs to Flower's simulation engine."""
     return any(kind.__name__ == "InMemoryGrid" for kind in type(grid).__mro__)

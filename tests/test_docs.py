@@ -127,7 +127,12 @@ def own_split(by_id, two_labels, **_):
     assert (by_id.num_clients, two_labels.num_clients) == (40, 10)
 
 
+def own_fleet(times, **_):
+    assert times == [11, 22, 33, 44, 55, 66, 84]
+
+
 VALUES = {
+    "fleet.md-0": own_fleet,
     "comparing.md-0": comparison,
     "own-client.md-0": own_loop,
     "own-client.md-1": scaffold,

@@ -23,7 +23,7 @@ class Options:
     is_command: bool = False  # whoever runs `safl reproduce` has asked for the training
 
     @classmethod
-    def from_environment(cls) -> "Options":
+    def from_environment(cls) -> Options:
         return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))
 
     def in_environment(self) -> AbstractContextManager[None]:

@@ -8,7 +8,7 @@ SUPERNODE_POLL_SECONDS = 3.0  # fixed in Flower's SuperNode
 
 _IN_OBSERVED_TIMES = (
     *("client_rate_std", "batches_per_second", "link_mbps", "offline_prob", "drift_std"),
-    "drifting_slow",
+    *("drifting_slow", "fleet", "fleet_spells", "down_mbps", "up_mbps"),
 )
 
 

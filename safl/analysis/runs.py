@@ -98,7 +98,7 @@ class Runs(list[Run]):
         target: float | None = None,
         by: str | Sequence[str] | None = None,
         names: Names = None,
-    ) -> "Plot":
+    ) -> Plot:
         """Each contender's mean `metric`, a column of `rounds`, against "time" or "round".
 
         Bands are 95% intervals over seeds. `by` and `names` are as in `compare`.

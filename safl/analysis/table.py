@@ -35,7 +35,7 @@ class Comparison(pd.DataFrame):
     """A DataFrame of numbers, which shows each estimate and its interval in one cell."""
 
     @property
-    def _constructor(self) -> type["Comparison"]:
+    def _constructor(self) -> type[Comparison]:
         return Comparison
 
     @property

@@ -37,7 +37,7 @@ class Project:
             raise SaflError(
                 f"app must be a Flower app's folder. Could not read {file}: {error}"
             ) from None
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise SaflError(
                 f"{file} names no serverapp and clientapp under [tool.flwr.app.components]."
             ) from None

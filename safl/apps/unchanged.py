@@ -27,14 +27,14 @@ class Unchanged(Strategy, Merge):
         """Its arrays are the strategy's to judge. They may be trees, or only some layers."""
         return find_fault(reply, self.weighted_by_key)
 
-    def configure_train(self, *arguments: Any) -> Iterable[Message]:  # type: ignore[override]
+    def configure_train(self, *arguments: Any) -> Iterable[Message]:
         return self.strategy.configure_train(*arguments)
 
-    def aggregate_train(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def aggregate_train(self, *arguments: Any) -> Any:
         return self.strategy.aggregate_train(*arguments)
 
-    def configure_evaluate(self, *arguments: Any) -> Iterable[Message]:  # type: ignore[override]
+    def configure_evaluate(self, *arguments: Any) -> Iterable[Message]:
         return self.strategy.configure_evaluate(*arguments)
 
-    def aggregate_evaluate(self, *arguments: Any) -> MetricRecord | None:  # type: ignore[override]
+    def aggregate_evaluate(self, *arguments: Any) -> MetricRecord | None:
         return self.strategy.aggregate_evaluate(*arguments)

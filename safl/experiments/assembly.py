@@ -112,7 +112,7 @@ def build_fleet(experiment: Experiment, data: Data | None) -> Fleet:
     sizes = np.array([len(shard.train) for shard in shards(experiment, data)])
     lengths = experiment.local_epochs, experiment.local_steps, experiment.batch_size
     # Only a user's own client sends anything but the model.
-    is_own = experiment.local_training or experiment.app
+    is_own = experiment.app or (experiment.local_training and data)
     payload = None if is_own else partial(_bytes_sent, experiment)
     return fleet_for(experiment, Workload(sizes, *lengths, payload))
 

@@ -79,14 +79,14 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
         except ValidationError as error:
             raise SaflError(_explain(error)) from None
 
-    def replace(self, **changes: Any) -> "Experiment":
+    def replace(self, **changes: Any) -> Experiment:
         """A copy with `changes`. Defaults that follow from other settings follow them again."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         copy = Experiment(**overruled(given, by_field_name(changes.items())))
         copy._recorded, copy._carried = self._recorded, self._carried
         return copy
 
-    def as_recorded(self) -> "Experiment":
+    def as_recorded(self) -> Experiment:
         """For a run. It can be repeated even if it had no use for a setting of its sweep."""
         copy = self.model_copy()
         copy._recorded = dict(self)
@@ -109,7 +109,7 @@ class Experiment(FleetSettings, StrategySettings, TrainingSettings):
         return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:10]
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> "Experiment":
+    def from_settings(cls, settings: dict[str, Any]) -> Experiment:
         """The inverse of `settings`. It opens and imports nothing, so they may be a stranger's."""
         settings = by_field_name(settings.items())
         opened = cls.__new__(cls)

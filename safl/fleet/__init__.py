@@ -70,7 +70,7 @@ class Fleet:
             )
 
     @classmethod
-    def of(cls, latency: "Latency | Fleet") -> "Fleet":
+    def of(cls, latency: Latency | Fleet) -> Fleet:
         return latency if isinstance(latency, Fleet) else cls(latency)
 
     @property
@@ -180,7 +180,7 @@ def _checked_mbps(name: str, given: Any) -> Mbps:
         return None
     try:
         speeds = tuple(map(float, [given] if isinstance(given, Real | str) else given))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         speeds = ()
     if isinstance(given, str | dict) or not (speeds and all(speed > 0 for speed in speeds)):
         raise SaflError(f"{name} must be a number above 0, or a list with one for each client.")

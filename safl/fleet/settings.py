@@ -38,7 +38,7 @@ def _seconds_or_zero(value: Any) -> float:
     """A bad value is refused later, by its own field."""
     try:
         return max(0.0, float(value))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return 0.0
 
 

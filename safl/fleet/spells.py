@@ -93,7 +93,7 @@ class Attendance:
 def _checked(client: int, own: Sequence[tuple[float, float | None]]) -> list[tuple[float, float]]:
     try:
         spells = [(float(start), math.inf if end is None else float(end)) for start, end in own]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise SaflError(f"Client {client}'s spells must be a list of (start, end).") from None
     for start, end in spells:
         if not (0 <= start <= end and start < math.inf):

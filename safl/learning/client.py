@@ -53,7 +53,7 @@ class _Prepared:
     trial_state: RecordDict = field(default_factory=RecordDict)
 
     @cached_property
-    def trial(self) -> tuple["Learner", ArrayRecord]:
+    def trial(self) -> tuple[Learner, ArrayRecord]:
         from safl.learning.training import Learner, initial_arrays
 
         settings = self.settings
@@ -72,13 +72,13 @@ class _Prepared:
         return self.build_fleet()
 
     @cached_property
-    def learner(self) -> "Learner":
+    def learner(self) -> Learner:
         from safl.learning.training import Learner
 
         return Learner(self.settings, cast(Data, self.data), self.fusing)
 
     @cached_property
-    def trainer(self) -> "Trainer":
+    def trainer(self) -> Trainer:
         from safl.learning.stacking import fastest_trainer
 
         with isolated():
@@ -150,7 +150,7 @@ class Clients:
             metrics["worst_class_accuracy"] = float((np.bincount(classes, right) / sizes).min())
         return metrics
 
-    def _test_on(self, arrays: ArrayRecord, rows: Rows) -> "Scores":
+    def _test_on(self, arrays: ArrayRecord, rows: Rows) -> Scores:
         learner = self._prepared().learner
         seed = keyed_rng(self._settings.seed, "test", rows[0]).integers(2**32)
         with seeded(int(seed)):
@@ -197,7 +197,7 @@ class Clients:
             return {"metrics": {}, "arrays": learner.train([lesson])}
 
     def _by_own_loop(
-        self, learner: "Learner", lesson: "Lesson", message: Message, context: Context
+        self, learner: Learner, lesson: Lesson, message: Message, context: Context
     ) -> dict[str, Any]:
         from safl.learning.own_loop import Task, as_tensors, train_by_own_loop
 
@@ -224,7 +224,7 @@ class Clients:
     def _shard(self, context: Context) -> Shard:
         return self._prepared().shards[_client(context)]
 
-    def _lesson(self, message: Message, context: Context) -> "Lesson":
+    def _lesson(self, message: Message, context: Context) -> Lesson:
         from safl.learning.training import Lesson
 
         settings, config = self._settings, held_in(records_in(message)["config"])
@@ -285,7 +285,7 @@ def _model_in(message: Message) -> ArrayRecord:
     return records_in(message)["arrays"]
 
 
-def _trained_reply(message: Message, lesson: "Lesson", trained: "Trained") -> Message:
+def _trained_reply(message: Message, lesson: Lesson, trained: Trained) -> Message:
     return _reply(message, len(lesson.rows), {"train_loss": trained.loss}, trained.arrays)
 
 

@@ -52,7 +52,7 @@ class Data:
         return json.loads((self.folder / "about.json").read_text())
 
     @classmethod
-    def write(cls, folder: Path, splits: Splits) -> "Data":
+    def write(cls, folder: Path, splits: Splits) -> Data:
         with atomic_folder(folder, replace=False) as draft:
             for split, examples in {"train": splits.train, "test": splits.test}.items():
                 for name, values in examples._asdict().items():
@@ -205,7 +205,7 @@ def _is_whole(folder: Path, files: tuple[Any, ...]) -> bool:
                 return False
             with suppress(OSError):  # the cache may be read-only
                 note.write_text(repr(sorted(files)))
-    except (FileNotFoundError, EOFError, KeyError, ValueError):
+    except FileNotFoundError, EOFError, KeyError, ValueError:
         return False
     return True
 

@@ -83,7 +83,7 @@ def _metrics(told: Any, examples: int) -> MetricRecord:
     try:
         numbers = {n: v.tolist() if hasattr(v, "tolist") else v for n, v in (told or {}).items()}
         return MetricRecord({"num-examples": examples, **numbers})
-    except (AttributeError, TypeError, RuntimeError):
+    except AttributeError, TypeError, RuntimeError:
         raise SaflError(
             "local_training must train the model in place, and return None or a dict of numbers "
             f"such as {{'train_loss': 0.3}}, not {told!r:.80}."

@@ -32,7 +32,7 @@ class Dealt(str):
     def __reduce__(self) -> Any:
         return str, (str(self),)
 
-    def __deepcopy__(self, memo: Any) -> "Dealt":
+    def __deepcopy__(self, memo: Any) -> Dealt:
         return self
 
 

@@ -48,7 +48,7 @@ class Watched:
                 self._watch(home, reach.variables(value))
 
     @classmethod
-    def of(cls, *arguments: Any) -> "Watched | None":
+    def of(cls, *arguments: Any) -> Watched | None:
         """None if the model reads something that could change unseen, such as a list."""
         watched = cls(*arguments)
         is_library = lambda v: isinstance(v, ModuleType) and not Reach(v).is_own(v)  # noqa: E731
@@ -80,7 +80,7 @@ class Watched:
                 and all(now == then for now, then in self._exact)
                 and all(then.items() <= now.items() for now, then in self._named)
             )
-        except (RuntimeError, ValueError):  # two different tensors were compared
+        except RuntimeError, ValueError:  # two different tensors were compared
             return False
 
 

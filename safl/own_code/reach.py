@@ -138,6 +138,7 @@ class Reach:
             numbered = [list(attributes[name].values()) for name in sorted(hooks)]
             return [kind, numbered, {n: v for n, v in attributes.items() if n not in hooks}]
         is_plain = isinstance(value, dict | list | tuple | set | deque | partial | SimpleNamespace)
+        is_plain |= kind.__module__ == "safl.fleet"  # a Fleet holds the user's functions
         if isinstance(value, _WITHOUT_SETTINGS) or not (
             self._deep or is_plain or self.is_own(kind)
         ):

@@ -47,6 +47,6 @@ def _travels_whole(code: Any) -> bool:
         return False
     try:
         cloudpickle.dumps(code)
-    except (pickle.PicklingError, TypeError, RuntimeError):
+    except pickle.PicklingError, TypeError, RuntimeError:
         return False
     return True

@@ -76,7 +76,7 @@ def _received(connection: Connection, log_file: Path) -> Iterator[Any]:
     while True:
         try:
             item = connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             tail = log_file.read_text(errors="replace")[-3000:]
             raise RuntimeError(f"The runtime's process ended early. Its log:\n{tail}") from None
         if item is StopIteration:

@@ -34,7 +34,7 @@ class Metrics:
 
         Returns the metrics that only some had, each as the weighted mean over those.
         """
-        if len({_form(reply) for reply in replies}) == 1:
+        if len({_form(reply) for reply in replies}) <= 1:
             return {}
         reported = defaultdict[str, list[tuple[Any, Message]]](list)
         for reply in replies:

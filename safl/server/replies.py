@@ -87,7 +87,7 @@ def find_array_fault(records: Sequence[ArrayRecord], current: ArrayRecord) -> Fa
         try:
             values = values_of(array)
             finite = is_finite(values)
-        except (TypeError, ValueError, EOFError):
+        except TypeError, ValueError, EOFError:
             return Fault("malformed", f"array {name!r} does not hold numbers")
         if model and values.shape != tuple(model[name].shape):
             shapes = f"{values.shape}, and in the model {tuple(model[name].shape)}"

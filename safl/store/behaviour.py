@@ -106,8 +106,8 @@ def _outcome(trial: _Trial, kind: type[Strategy], modes: dict[str, Any]) -> tupl
     fleet = Fleet(partial(_latency, trial), trial.crash_prob, steps_per_task=100)
     grid = VirtualGrid(_app(trial), trial.nodes, fleet)
     strategy = _strategy(trial, kind, modes)
-    if isinstance(strategy.parts.merge, Mean):
-        strategy.parts.merge.replies_held = 4  # so that five large replies show its folding
+    if isinstance(merge := strategy.parts.merge, Mean):  # so that five large replies fold twice
+        merge.replies_held, merge.bytes_held = 2, 15_000_000
     result = strategy.start(grid, first, trial.rounds, trial.timeout, evaluate_fn=note)
     path = np.nan_to_num(models)
     numbers = [

@@ -105,6 +105,8 @@ def _are_close(then: list[float], now: list[float], tolerance: float) -> bool:
 def _own_text(experiment: Experiment) -> dict[str, str]:
     """What it builds counts too, as that may come from a file or the environment."""
     found = {"app": Project(Path(experiment.app)).digest()} if experiment.app else {}
+    if fleet := experiment.users_fleet():
+        found["fleet"] = digest(fleet.given)
     if is_users(kind := experiment.strategy):
         found["strategy"] = digest(kind)
         with Snapshot(kind), seeded(experiment.seed):

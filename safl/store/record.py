@@ -90,7 +90,7 @@ class Run(Tables):
         return ["config.json", *TABLE_FILES]
 
     @staticmethod
-    def load(folder: Path | str) -> "Run":
+    def load(folder: Path | str) -> Run:
         folder = Path(folder)
         about = read_about(folder)
         with _reading(folder):

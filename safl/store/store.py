@@ -42,7 +42,7 @@ class Store:
         object.__setattr__(self, "root", Path(self.root))
 
     @staticmethod
-    def at(store: "Store | Path | str | None") -> "Store | None":
+    def at(store: Store | Path | str | None) -> Store | None:
         return Store(Path(store)) if isinstance(store, str | Path) else store
 
     def placed(self, experiment: Experiment) -> Experiment:

@@ -31,7 +31,7 @@ class StrategySettings(Population):
         "FedSaSync", description=f"`{'`, `'.join(STRATEGIES)}`, or your own (own-study.md)"
     )
     strategy_options: dict[str, bool | int | float | str] | None = Field(
-        None, description="keywords for a strategy of your own, such as `{beta: 0.5}`"
+        None, description="further keywords of the strategy, such as `{beta: 0.5}`"
     )
     fraction_train: Fraction = Field(
         1.0,

@@ -85,7 +85,8 @@ def test_any_contender_may_be_left_out(left_out):
 
 def test_every_strategy_takes_part_on_seeds_that_tuning_did_not_use():
     experiments = planned(scenarios="two speeds")["experiment"]
-    assert {each.name for each in experiments} >= STRATEGIES.keys()
+    not_entered = {"FADAS", "FedCompass", "SASAFL"}  # as docs/autosasync.md says
+    assert STRATEGIES.keys() - {each.name for each in experiments} == not_entered
     assert len({each.polling_interval for each in experiments}) == 1
     run_ids = {each.run_id for each in experiments}
     assert len(run_ids) == 3

@@ -20,7 +20,7 @@ from safl.processes import kill_descendants
 from safl.runtimes.federation import Federation
 from safl.runtimes.guarded import guarded
 from tests.helpers import still_running, wait_until
-from tests.own_code import Median, Small
+from tests.own_code import Median, Scaffold, Small, scaffold, shift
 
 AUTHORS = "semiasync-deg=2 fraction-slow=0.2 dataset-name='mnist-5k' num-server-rounds=2"
 
@@ -140,9 +140,14 @@ def test_other_strategies_and_a_users_code_run_on_supernodes():
         fast_compute_seconds=2.5,  # for an epoch, of which two steps are a 25th
     )
     own = base.replace(name=Median, model=Small, strategy_options={"scale": 0.5}, semiasync_deg=2)
+    client = {"local_training": scaffold, "transform": shift, "partition": np.arange(4000) % 2}
+    loop = base.replace(**client, name=Scaffold, model="logistic", semiasync_deg=2)
+    loop = loop.replace(num_server_rounds=2)  # the second has state, and the server's arrays
     fedcs = base.replace(name="FedCS", number_slow=1, slow_sleep_seconds=2500, timeout=60)  # 100 s
     auto = fedcs.replace(name="AutoSaSync", model="logistic", learning_rate=0.003)
-    own, fedcs, auto = safl.sweep([own, fedcs, auto], store=None)
+    own, fedcs, auto, real = safl.sweep([own, fedcs, auto, loop], store=None)
+    virtual = safl.run(loop.replace(runtime="virtual"))
+    assert real.rounds["loss"].tolist() == pytest.approx(virtual.rounds["loss"].tolist(), 1e-4)
     assert auto.updates["outcome"].tolist() == ["unfinished", "aggregated"]
     assert auto.rounds["accuracy"].item() > 0.15
     assert own.rounds["updates"].tolist() == [2]
