@@ -104,7 +104,7 @@ def against_degree(runs: Runs, metrics: Sequence[str]) -> Plot:
     lines = runs.lines(*_FLEET)
     summary = lines.summary()
     plain = summary.assign(strategy=[strategy_label(run.experiment) for run in lines])
-    remarks = list(map(str.removeprefix, summary["strategy"], plain["strategy"]))
+    remarks = list(map(str.removeprefix, summary["strategy"], plain["strategy"], strict=False))
     named = summary.assign(
         Clients=_fleet_titles(runs, summary) + remarks,
         Strategy=full_names(plain).str.replace(r", M = \d+$", "", regex=True),

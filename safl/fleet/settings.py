@@ -161,7 +161,9 @@ class FleetSettings(Population):
     def users_fleet(self) -> Fleet | None:
         """That, imported if need be."""
         found = [self.resolved(code) for code in self.own_fleet]
-        if is_stored(self.fleet) and self.fleet not in map(stored_form, self.own_fleet, found):
+        if is_stored(self.fleet) and self.fleet not in map(
+            stored_form, self.own_fleet, found, strict=False
+        ):
             raise SaflError(
                 f"The run had the fleet {self.fleet}, which "
                 f"{'has changed since' if found else 'it could not store'}. Give `fleet` again."

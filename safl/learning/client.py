@@ -128,7 +128,9 @@ class Clients:
         lessons = [self._lesson(*each) for each in asked]
         with isolated():
             trained = self._prepared().trainer.train(lessons)
-        return list(map(_trained_reply, [message for message, _ in asked], lessons, trained))
+        return list(
+            map(_trained_reply, [message for message, _ in asked], lessons, trained, strict=True)
+        )
 
     def test(self, arrays: ArrayRecord, workers: int = 1) -> dict[str, float]:
         """On the whole test set. Its blocks are fixed, so the workers do not change the result."""

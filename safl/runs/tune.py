@@ -88,7 +88,9 @@ def trials(
         {"contender": number, "settings": each.point}
         | _outcome(own_runs, goal)
         | {"on_edge": _edges(each.point, searches[number][1]), "experiment": each.experiment}
-        for (number, each), own_runs in zip(tried, itertools.batched(runs, seeds), strict=True)
+        for (number, each), own_runs in zip(
+            tried, itertools.batched(runs, seeds, strict=True), strict=True
+        )
     ]
     table = pd.DataFrame(rows)
     order = [name for name in ("contender", "diverged", "misses", "seconds") if name in table]
@@ -102,7 +104,7 @@ def _contenders(base: Any) -> list[tuple[Experiment, Mapping[str, Any]]]:
     given = [base] if isinstance(base, Experiment) or not isinstance(base, Iterable) else base
     pairs: list[Any] = [each if isinstance(each, tuple) else (each, {}) for each in given]
     for pair in pairs or [()]:
-        if not (len(pair) == 2 and all(map(isinstance, pair, (Experiment, Mapping)))):
+        if not (len(pair) == 2 and all(map(isinstance, pair, (Experiment, Mapping), strict=False))):
             raise SaflError(
                 "tune takes an Experiment, or a list of them. One with axes of its own is a "
                 'pair in that list: (experiment, {"learning_rate": [0.01, 0.1]}).'
