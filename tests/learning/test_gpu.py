@@ -9,7 +9,7 @@ from safl.experiments.assembly import build_clients
 from safl.learning.data import load_data
 from safl.store.store import Store
 from tests.helpers import grid_of, model, stored_runs, toy_app, value
-from tests.own_code import Small
+from tests.own_code import Scaffold, Small, scaffold, shift
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -61,3 +61,11 @@ def test_a_virtual_grid_seeds_the_gpus_generator():
 def test_a_model_with_dropout_or_batchnorm_repeats_itself(own):
     on_gpu = SMALL.replace(device="cuda", model=own, local_steps=2, num_server_rounds=1)
     assert safl.run(on_gpu).arrays == safl.run(on_gpu).arrays
+
+
+def test_a_users_loop_with_state_extras_and_a_transform_agrees_with_the_cpu():
+    own = SMALL.replace(name=Scaffold, semiasync_deg=8, local_training=scaffold, transform=shift)
+    first, again, on_cpu = (safl.run(own.replace(device=each)) for each in ("cuda", "cuda", "cpu"))
+    assert first.arrays == again.arrays
+    np.testing.assert_allclose(flat(first), flat(on_cpu), atol=1e-3)
+    np.testing.assert_allclose(first.rounds["loss"], on_cpu.rounds["loss"], rtol=1e-3)
