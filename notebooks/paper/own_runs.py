@@ -11,10 +11,11 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from safl import Experiment
+from safl import Experiment, Store
 from safl.experiments.assembly import Work, play_apart
 from safl.learning.data import Data, slug
 from safl.runs.outcomes import Keeper, whole_run
+from safl.store import outcome_file
 from safl.store.fingerprint import Fingerprint, fingerprint
 from safl.store.outcome_file import Place
 
@@ -30,8 +31,15 @@ def curves_in(folder: str) -> Keeper:
     return Keeper(_play, place, lambda experiments: list(map(_fingerprint, experiments)))
 
 
+def hardware_of(experiments: list[Experiment], keeper: Keeper, store: Store) -> str:
+    """What trained these stored runs."""
+    places = map(keeper.place, experiments)
+    outcomes = (outcome_file.read(store.root / file)[key] for file, key in places)
+    return " and ".join(sorted({each.provenance["hardware"] for each in outcomes}))
+
+
 def source_digest(code: Any) -> str:
-    """Of a function or class, and of the functions, classes and constants beside it that it names."""
+    """Of a function or class, with the functions, classes and plain constants that it names."""
     return hashlib.sha256("\n".join(_texts(code, set())).encode()).hexdigest()[:16]
 
 
