@@ -23,7 +23,7 @@ from safl.runs.dispatch import check_device
 
 TRAINING = (
     *("convergence", "non_iid", "scalability", "differences"),
-    *("heterogeneity", "safa", "leaderboard", "your_method", "your_app"),
+    *("heterogeneity", "safa", "leaderboard", "your_method", "your_app", "niid_bench"),
 )
 UNTRAINED = ("tour", "fairness", "staleness", "your_fleet")
 WALL_CLOCK = ("scheduler_overhead", "fidelity")

@@ -6,7 +6,6 @@ same. This backward pass visits only the winners.
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, max_pool2d
@@ -87,8 +86,8 @@ class _Fused(torch.autograd.Function):
 
 
 def _values(tensor: Tensor) -> Any:
-    return np.ascontiguousarray(tensor.numpy(force=True))
+    return tensor.contiguous().numpy(force=True)
 
 
 def _channels_last(images: Tensor) -> Any:
-    return np.ascontiguousarray(images.numpy(force=True).transpose(0, 2, 3, 1))
+    return _values(images.permute(0, 2, 3, 1))
