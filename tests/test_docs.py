@@ -81,6 +81,13 @@ def stored_run(run, runs, **_):
     assert all(time in each.rounds["time"].tolist() for time, each in zip(times, runs, strict=True))
 
 
+def compass(result, **_):
+    """A first task has 25 of an epoch's 5 steps, and later ones end together in groups."""
+    first = result.updates.query("sent_round == 1 and sent_at == 0 and client >= 2")["duration"]
+    assert first.mean() == pytest.approx(5 * 1.24, rel=0.05)
+    assert result.rounds["updates"].max() >= 10
+
+
 def staleness_rule(runs, **_):
     constant, halving = (run.updates.query("outcome == 'aggregated'") for run in runs)
     assert set(constant["staleness_weight"]) == {1} and halving["staleness"].max() > 0
@@ -144,7 +151,8 @@ VALUES = {
     "own-study.md-2": own_model,
     "performance.md-0": estimate,
     "results.md-0": stored_run,
-    "strategies.md-0": staleness_rule,
+    "strategies.md-0": compass,
+    "strategies.md-1": staleness_rule,
     "sweeps.md-0": grid_of_any_shape,
     "sweeps.md-1": outcomes,
     "virtual.md-0": virtual_grid,

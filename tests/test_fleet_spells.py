@@ -75,6 +75,8 @@ def test_every_strategy_finishes_and_sends_only_to_those_who_are_in(name, seed):
     spells = [np.sort(rng.choice(200, 4, replace=False)).reshape(2, 2).tolist() for _ in range(5)]
     spells.append([(200, 200)])  # never there
     settings = {"crash_prob": 0.1 * seed, "timeout": (3600, 20, 60)[seed], "run_id": seed}
+    if name == "FedCompass":  # an epoch is two steps here, and its usual 100 outlast the timeout
+        settings["strategy_options"] = {"min_local_steps": 1, "max_local_steps": 3}
     base = safl.Experiment(dataset_name="boston", fleet_spells=spells, num_server_rounds=60)
     run = safl.run(base.replace(name=name, train=False, fast_compute_seconds=3, **settings))
     assert (run.stop_reason, len(run.rounds)) == ("completed", 60)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from safl.learning.rewriting import Forward, rewritten
 from safl.learning.tracing import HOOKS, known_graph
-from safl.own_code.reach import SCALARS, Reach
+from safl.own_code.reach import SCALARS, Reach, is_own_module
 
-_CONSTANT = (*SCALARS, tuple, FunctionType, BuiltinFunctionType, type, staticmethod, property)
+_CONSTANT = (*SCALARS, FunctionType, BuiltinFunctionType, type, staticmethod, property)
 
 
 def faster(model: nn.Module) -> Forward:
@@ -34,6 +34,7 @@ class Watched:
         self._model, self._passes, self._plain = model, passes, plain
         self._layers = list(model.modules())
         self._kinds = list(map(type, self._layers))
+        self._names = list(map(self._names_in, self._layers))
         held = ("_modules", "_parameters", "_buffers", *HOOKS)
         self._exact = [(d, d.copy()) for e in self._layers for d in map(vars(e).__getitem__, held)]
         self._exact += [(d := getattr(nn.modules.module, f"_global{k}"), d.copy()) for k in HOOKS]
@@ -49,11 +50,9 @@ class Watched:
 
     @classmethod
     def of(cls, *arguments: Any) -> Watched | None:
-        """None if the model reads something that could change unseen, such as a list."""
+        """None if the model reads something that could change unseen, such as a dict."""
         watched = cls(*arguments)
-        is_library = lambda v: isinstance(v, ModuleType) and not Reach(v).is_own(v)  # noqa: E731
-        constants = (isinstance(v, _CONSTANT) or is_library(v) for v in watched._variables)
-        return watched if all(constants) else None
+        return watched if all(map(_is_constant, watched._variables)) else None
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         is_usual = len(inputs) == 1 and type(inputs[0]) is Tensor and not keywords
@@ -67,8 +66,18 @@ class Watched:
 
     def _watch(self, home: Any, variables: dict[str, Any]) -> None:
         self._named.append((home, {n: v for n, v in variables.items() if n in home}))
-        # What is not in `home` is in a closure, where a number could be rebound unseen.
-        self._variables += [v if n in home or callable(v) else [] for n, v in variables.items()]
+        for name, value in variables.items():
+            if name not in home and not callable(value):  # in a closure, it may be rebound unseen
+                self._variables.append(object())
+            elif type(value) in (list, tuple):
+                self._exact.append((value, value[:]))
+                self._variables += value
+            else:
+                self._variables.append(value)
+
+    def _names_in(self, layer: nn.Module) -> int:
+        """How many there are, as a new one may hide its class's attribute or method."""
+        return len(vars(layer)) - (vars(layer).get("forward") is self)
 
     def _is_unchanged(self) -> bool:
         mode, layers = self._model.training, self._layers
@@ -76,7 +85,7 @@ class Watched:
             return (
                 list(map(type, layers)) == self._kinds
                 and all(layer.training == mode for layer in layers)
-                and not any("forward" in vars(layer) for layer in layers[1:])
+                and list(map(self._names_in, layers)) == self._names
                 and all(now == then for now, then in self._exact)
                 and all(then.items() <= now.items() for now, then in self._named)
             )
@@ -85,6 +94,11 @@ class Watched:
 
 
 _OF_TORCH = {*vars(nn.Module()), "forward"}
+
+
+def _is_constant(value: Any) -> bool:
+    is_library = isinstance(value, ModuleType) and not is_own_module(value.__name__)
+    return is_library or isinstance(value, _CONSTANT)
 
 
 def _is_transformed() -> bool:

@@ -111,17 +111,22 @@ SCALE = 1.0
 
 
 class Tempered(nn.Module):
+    shift = 0.0
+
     def __init__(self):
         super().__init__()
         self.conv, self.pool, self.temperature = nn.Conv2d(1, 2, 3), nn.MaxPool2d(2), 1.0
 
     def forward(self, images):
-        return self.pool(self.conv(images).relu()).flatten(1) * SCALE / self.temperature
+        return (
+            self.pool(self.conv(images).relu()).flatten(1) * SCALE / self.temperature + self.shift
+        )
 
 
 CHANGES = {
     "a hook": lambda model: model.conv.register_forward_hook(lambda *call: -call[2]),
     "an attribute": lambda model: setattr(model, "temperature", 2.0),
+    "an attribute of its class": lambda model: setattr(model, "shift", 1.0),
     "a layer": lambda model: setattr(model, "pool", nn.AvgPool2d(2)),
     "a layer's setting": lambda model: setattr(model.pool, "stride", 1),
     "a weight": lambda model: setattr(model.conv, "bias", nn.Parameter(torch.ones(2))),

@@ -146,3 +146,10 @@ def test_an_app_that_cannot_run_is_told_why(app, file, old, new, cause):
 def test_settings_that_do_not_suit_an_app_are_refused(app, settings, cause):
     with pytest.raises(safl.SaflError, match=cause):
         run(**{"app": app} | settings)
+
+
+def test_a_privacy_wrapper_runs_as_it_is(app):
+    wrapped = "flower.DifferentialPrivacyServerSideFixedClipping(FedAvg(), 0.0, 0.1, 10)"
+    edit(app, "server_app.py", "FedAvg()", wrapped)
+    edit(app, "server_app.py", "app = ", "import flwr.serverapp.strategy as flower\napp = ")
+    assert run(app).rounds["step_size"].between(0.09, 0.1).all()

@@ -16,7 +16,7 @@ from safl.runs.dispatch import play_all
 from safl.runtimes.ray_simulation import cores_per_client
 from safl.strategies.catalog import STRATEGIES
 from tests.helpers import still_running
-from tests.own_code import Median, Small
+from tests.own_code import Median, Small, sgd, shift
 
 CLIENTS = 7  # one more than Flower's engine runs at once on two cores
 REPLAYED = safl.Experiment(
@@ -53,7 +53,8 @@ def own_experiment():
     class Net(Small):
         pass
 
-    return TRAINED.replace(name=Rule, model=Net, semiasync_deg=3)
+    client = {"local_training": lambda *given: sgd(*given), "transform": shift}
+    return TRAINED.replace(**client, name=Rule, model=Net, semiasync_deg=3)
 
 
 @pytest.fixture(scope="module")
