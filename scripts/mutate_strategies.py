@@ -85,6 +85,7 @@ WITHOUT_EFFECT = {
         ("(task.arrived_at or 0)", "0 -> 1"),
         ("if fraction else 0", "0 -> 1"),
         ("np.zeros(0)", "0 -> 1"),
+        ("rate: float = 1", ""),
         ("np.linalg.norm(other) or 1", "1 -> 2"),
     ],
     "it gives the same values, but for rounding": [
@@ -92,7 +93,7 @@ WITHOUT_EFFECT = {
         ("replies_held, bytes_held = ", ""),
         ("return max(self.replies_held", ""),
         ("for name in models[0]:", "0 -> 1"),
-        ("np.zeros(arrays[0].shape", "0 -> 1"),
+        ("out = np.empty(arrays[0].shape", ""),
         ("is_ours", ""),
         ("is Strategy.aggregate_train", ""),
         ("array.ndim > 1 else 1, -1)", "1 -> 2"),
