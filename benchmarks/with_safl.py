@@ -5,6 +5,8 @@ import resource
 import sys
 import time
 
+import torch
+
 import safl
 from safl.learning import training  # noqa: F401  The peers too have torch loaded beforehand.
 from safl.runs.runner import run
@@ -12,6 +14,8 @@ from safl.runs.runner import run
 settings = json.loads(sys.argv[1])
 workers = settings.pop("workers", None)
 experiment = safl.Experiment.from_settings(settings)
+if experiment.local_training:  # as for the peers: the first use of torch.optim loads a compiler
+    torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
 began, round_ends = time.perf_counter(), []
 result = run(experiment, workers=workers, on_round=lambda _: round_ends.append(time.perf_counter()))
 seconds, half = time.perf_counter() - began, len(round_ends) // 2
