@@ -23,7 +23,7 @@ def rewritten(graph: fx.Graph, model: nn.Module, fusing: bool = True) -> Forward
     module = fx.GraphModule(model, own)
     for node in [node for node in own.nodes if name_of(node, model) == "conv2d"]:
         if not (fusing and _fuse(node, module, model)):
-            _arrange_input(node, _channels_last)  # which oneDNN prefers
+            _to_channels_last(node, model)
     for node in list(own.nodes):
         if (name := name_of(node, model)) == "view":
             node.target = "reshape"  # it takes any layout, and no known graph writes through it
@@ -48,15 +48,32 @@ def _fuse(convolution: fx.Node, module: fx.GraphModule, model: nn.Module) -> boo
 
     graph = module.graph
     with graph.inserting_before(convolution):
-        weights = [
-            graph.get_attr(f"{convolution.target}.{name}") if isinstance(value, Tensor) else value
-            for name, value in [("weight", given["weight"]), ("bias", given["bias"])]
-        ]
+        weights = _weights(convolution, given)
         fused = graph.call_function(conv_relu_pool, (convolution.args[0], *weights, padding))
     chain[-1].replace_all_uses_with(fused)
     for node in reversed(chain):
         graph.erase_node(node)
     return True
+
+
+def _to_channels_last(convolution: fx.Node, model: nn.Module) -> None:
+    """oneDNN prefers that layout."""
+    given = _arguments(convolution, model, _CONVOLUTION)
+    if not convolution.args or given.get("padding_mode", "zeros") != "zeros":
+        _arrange_input(convolution, _channels_first)
+        return
+    with convolution.graph.inserting_before(convolution):
+        given["weight"], given["bias"] = _weights(convolution, given)
+    convolution.op, convolution.target = "call_function", _convolve_channels_last
+    convolution.args, convolution.kwargs = (convolution.args[0], *map(given.get, _CONVOLUTION)), {}
+
+
+def _weights(convolution: fx.Node, given: dict[str, Any]) -> list[Any]:
+    graph, layer = convolution.graph, convolution.target
+    return [
+        graph.get_attr(f"{layer}.{name}") if isinstance(given[name], Tensor) else given[name]
+        for name in ("weight", "bias")
+    ]
 
 
 def _arguments(node: fx.Node, model: nn.Module, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -94,8 +111,10 @@ def _arrange_input(node: fx.Node, arrange: Forward) -> None:
         node.replace_input_with(source, node.graph.call_function(arrange, (source,)))
 
 
-def _channels_last(images: Tensor) -> Tensor:
-    return images.to(memory_format=torch.channels_last) if images.ndim == 4 else images
+def _convolve_channels_last(images: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    images = images.to(memory_format=torch.channels_last) if images.ndim == 4 else images
+    # By way of a vector, the weight's gradient gets its usual layout back, which `view` needs.
+    return torch.conv2d(images, weight.flatten().view_as(weight), *others)
 
 
 def _channels_first(values: Tensor) -> Tensor:

@@ -56,6 +56,8 @@ class Watched:
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         is_usual = len(inputs) == 1 and type(inputs[0]) is Tensor and not keywords
+        # The faster pass would give an input its gradient in another layout.
+        is_usual = is_usual and not inputs[0].requires_grad
         if is_usual and not _is_transformed() and self._is_unchanged():
             return self._passes[self._model.training](*inputs).contiguous()
         return self._plain(*inputs, **keywords)

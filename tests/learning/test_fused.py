@@ -158,3 +158,27 @@ def test_exactly_the_pattern_is_fused_under_a_loop_of_ones_own(build, is_fused, 
             found.append([call(images), *model.parameters()])
     assert len(calls) == 3 * is_fused
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("unusual", [None, "second derivative", "input", "not finite"])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Functional(torch.relu),
+        lambda: nn.Sequential(layers(), nn.Conv2d(6, 4, 2), nn.ReLU(), nn.MaxPool2d(2)),
+        lambda: nn.Sequential(layers(), nn.Conv2d(6, 4, 3, padding="same", groups=2)),
+        lambda: nn.Sequential(layers(), nn.Conv2d(6, 4, 3, padding=1, padding_mode="reflect")),
+    ],
+)
+def test_gradients_can_be_viewed_as_vectors_as_the_plain_models_can(build, unusual):
+    model, images = build(), torch.randn(5, 3, 11, 12, requires_grad=unusual == "input")
+    if unusual == "not finite":
+        images[0, 0, 0, 0] = torch.nan
+    wanted = [*model.parameters(), *[images] * images.requires_grad]
+    fast, found = safl.faster(model), []
+    assert fast is not model
+    for call in (fast, model):
+        loss = call(images).square().mean()
+        gradients = torch.autograd.grad(loss, wanted, create_graph=unusual == "second derivative")
+        found.append(nn.utils.parameters_to_vector(gradients))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -144,6 +144,11 @@ def test_the_faster_pass_follows_any_later_change(change, monkeypatch):
     assert after.shape != before.shape or not torch.allclose(after, before)
 
 
+def test_a_loop_may_flatten_the_gradients_of_a_cnn():
+    result = safl.run(DIGITS.replace(name=Scaffold, semiasync_deg=4, local_training=scaffold))
+    assert result.rounds["loss"].is_monotonic_decreasing
+
+
 def test_in_a_users_loop_the_model_is_fused_and_can_be_copied_and_transformed():
     def checking(model, batches, task):
         inputs, targets = next(iter(batches))

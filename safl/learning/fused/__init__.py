@@ -36,7 +36,7 @@ def compile_now() -> None:
 
 
 def _plain(images: Tensor, weight: Tensor, bias: Tensor | None, padding: Padding) -> Tensor:
-    return max_pool2d(conv2d(images, weight, bias, padding=padding).relu(), 2)
+    return max_pool2d(conv2d(images.contiguous(), weight, bias, padding=padding).relu(), 2)
 
 
 def _is_usual(images: Tensor, weight: Tensor, padding: Padding) -> bool:
