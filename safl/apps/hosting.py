@@ -62,6 +62,11 @@ class Clients:
         with chdir(self.project.folder):
             return self.app()(message, context)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker imports the app as it starts, when no task waits for it yet."""
+        vars(self).update(state)
+        self.app()
+
     def app(self) -> ClientApp:
         if self.run not in _loaded:
             _loaded.clear()

@@ -24,8 +24,9 @@ from safl.server.tables import SemiAsyncResult
 Finished = Iterator[tuple[int, SemiAsyncResult]]
 Play = Callable[..., SemiAsyncResult]  # of a Work, and optionally its workers
 
-# Starting workers takes seconds, about as long as training on this many examples.
-_LARGE_RUN_EXAMPLES = 100_000
+_LARGE_RUN_EXAMPLES = 100_000  # a smaller run is not worth checkpoints
+# While a worker starts, this process trains on about this many examples.
+_EXAMPLES_UNTIL_HELP = 30_000
 # To send a task to a worker takes about as long as training on this many.
 _LARGE_TASK_EXAMPLES = 25
 
@@ -76,7 +77,8 @@ def is_large(experiment: Experiment) -> bool:
 
 def _gains_from_workers(experiment: Experiment, runs: int, cores: int) -> bool:
     """Whether so many such runs end sooner one by one on all cores than side by side."""
-    has_work = is_large(experiment) and task_size(experiment) >= _LARGE_TASK_EXAMPLES
+    outlasts_the_start = run_size(experiment) > _EXAMPLES_UNTIL_HELP
+    has_work = outlasts_the_start and task_size(experiment) >= _LARGE_TASK_EXAMPLES
     return has_work and 2 * runs <= min(cores, experiment.num_clients)
 
 

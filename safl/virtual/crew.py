@@ -1,15 +1,19 @@
 """This process and some others, which take jobs from one queue."""
 
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import cloudpickle
 
 from safl.processes import helper_pool
+
+_COMPILER = "torch._dynamo"  # torch.optim loads it at its first use, which takes over a second
 
 
 class Crew:
@@ -49,6 +53,8 @@ class Crew:
         if self._jobs and not self._is_ready:  # a job must not wait for a process to start
             with suppress(Exception):  # the job fails likewise
                 helper_pool(self._size).submit(_load, packed).result()
+                if _COMPILER in sys.modules:  # by now, from the jobs that were done here
+                    helper_pool(self._size).submit(_import, _COMPILER).result()
             self._is_ready = True
         if job := self._next():
             future, _, packed, item = job
@@ -78,6 +84,10 @@ def in_order[Result](
 
 def _load(packed: bytes) -> None:
     pickle.loads(packed)
+
+
+def _import(module: str) -> None:
+    import_module(module)
 
 
 def _call(packed: bytes, item: Any) -> Any:
