@@ -95,7 +95,7 @@ class Project:
         """Whether it is one of the packages that the components are in, or lies beside them."""
         top = name.partition(".")[0]
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        homes = (str(self.folder / top) + end for end in (".py", os.sep))
+        homes = (f"{self.folder}{os.sep}{top}{end}" for end in (".py", os.sep))
         return top != "safl" and isinstance(file, str) and file.startswith(tuple(homes))
 
     def _files(self) -> Iterator[Path]:
