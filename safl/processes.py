@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,11 @@ def worker_pool(workers: int) -> Executor:
 def helper_pool(workers: int) -> Executor:
     """For work in which this process takes part. A warm pool with one more is kept as it is."""
     return worker_pool(workers - (_latest["workers"] != workers))
+
+
+def preload(module: str) -> None:
+    """A job for a worker, which could not send the module itself back."""
+    import_module(module)
 
 
 def forget_edited(modules: Iterable[str]) -> None:

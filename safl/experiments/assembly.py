@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,7 @@ from safl.learning.client import Clients
 from safl.learning.data import Data
 from safl.learning.splits import shards
 from safl.own_code.snapshot import Snapshot
-from safl.processes import helper_pool
+from safl.processes import helper_pool, preload
 from safl.server.link import link_to
 from safl.server.tables import Row, SemiAsyncResult
 from safl.strategies.buffers import Stepping
@@ -186,7 +185,7 @@ def _play_from(arrays: ArrayRecord, work: Work, workers: int) -> SemiAsyncResult
     may_stack = may_stack and not (experiment.local_training or experiment.transform)
     if data and workers > 1 and not may_stack:  # they load torch while this process does
         for _ in range(workers - 1):
-            helper_pool(workers).submit(_load_training)
+            helper_pool(workers).submit(preload, "safl.learning.training")
     clients = build_clients(experiment, data)
     workers = workers if clients.stack_size == 1 else 1
     grid = _virtual_grid(clients.app(), work, workers)
@@ -223,10 +222,6 @@ def _virtual_grid(app: Any, work: Work, workers: int, **more: Any) -> VirtualGri
         workers=workers,
         **more,
     )
-
-
-def _load_training() -> None:
-    import_module("safl.learning.training")
 
 
 def first_model(experiment: Experiment) -> ArrayRecord:

@@ -28,7 +28,7 @@ def rewritten(graph: fx.Graph, model: nn.Module, fusing: bool = True) -> Forward
         if (name := name_of(node, model)) == "view":
             node.target = "reshape"  # it takes any layout, and no known graph writes through it
         elif name in DROPPING:
-            _arrange_input(node, _channels_first)  # a mask is drawn in the order of memory
+            _to_channels_first(node)  # a mask is drawn in the order of memory
     module.recompile()
     return module.forward
 
@@ -60,7 +60,7 @@ def _to_channels_last(convolution: fx.Node, model: nn.Module) -> None:
     """oneDNN prefers that layout."""
     given = _arguments(convolution, model, _CONVOLUTION)
     if not convolution.args or given.get("padding_mode", "zeros") != "zeros":
-        _arrange_input(convolution, _channels_first)
+        _to_channels_first(convolution)  # its weight's gradient would have channels last too
         return
     with convolution.graph.inserting_before(convolution):
         given["weight"], given["bias"] = _weights(convolution, given)
@@ -105,17 +105,13 @@ def _pair(size: Any) -> tuple[Any, ...]:
     return (tuple(size) * 2)[:2] if isinstance(size, tuple | list) else (size, size)
 
 
-def _arrange_input(node: fx.Node, arrange: Forward) -> None:
+def _to_channels_first(node: fx.Node) -> None:
     with node.graph.inserting_before(node):
         source = node.all_input_nodes[0]
-        node.replace_input_with(source, node.graph.call_function(arrange, (source,)))
+        node.replace_input_with(source, node.graph.call_method("contiguous", (source,)))
 
 
 def _convolve_channels_last(images: Tensor, weight: Tensor, *others: Any) -> Tensor:
     images = images.to(memory_format=torch.channels_last) if images.ndim == 4 else images
     # By way of a vector, the weight's gradient gets its usual layout back, which `view` needs.
     return torch.conv2d(images, weight.flatten().view_as(weight), *others)
-
-
-def _channels_first(values: Tensor) -> Tensor:
-    return values.contiguous()

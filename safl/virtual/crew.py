@@ -6,12 +6,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import cloudpickle
 
-from safl.processes import helper_pool
+from safl.processes import helper_pool, preload
 
 _COMPILER = "torch._dynamo"  # torch.optim loads it at its first use, which takes over a second
 
@@ -54,7 +53,7 @@ class Crew:
             with suppress(Exception):  # the job fails likewise
                 helper_pool(self._size).submit(_load, packed).result()
                 if _COMPILER in sys.modules:  # by now, from the jobs that were done here
-                    helper_pool(self._size).submit(_import, _COMPILER).result()
+                    helper_pool(self._size).submit(preload, _COMPILER).result()
             self._is_ready = True
         if job := self._next():
             future, _, packed, item = job
@@ -84,10 +83,6 @@ def in_order[Result](
 
 def _load(packed: bytes) -> None:
     pickle.loads(packed)
-
-
-def _import(module: str) -> None:
-    import_module(module)
 
 
 def _call(packed: bytes, item: Any) -> Any:
