@@ -110,7 +110,7 @@ def scaling():
     for name in ("FedSaSync", "FedBuff"):
         for train, kind in {False: "no training", True: "one batch of the CNN"}.items():
             base = ONE_BATCH.replace(name=name, train=train, num_clients=100, semiasync_deg=50)
-            # It stops after some 7,000 tasks, or its last round would train 10,000 clients.
+            # It stops in time, or its last round would train 10,000 clients.
             few, many = (
                 ours(
                     base.replace(num_clients=n, num_server_rounds=10**6, max_seconds=60 / n),
